@@ -1,0 +1,1 @@
+"""Explains what stands between a `tf.data` pipeline and a TPU."""
