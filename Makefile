@@ -1,0 +1,44 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint soak bench test-tensorflows
+
+# uv installs the same packages as pip, several times faster.
+$(BIN)/uv:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet uv
+
+$(VENV)/%.installed: setup.cfg | $(BIN)/uv
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --editable '.[$*]'
+	touch $@
+
+demo: $(VENV)/demo.installed
+	$(BIN)/materialize demo
+
+test: $(VENV)/test.installed
+	$(BIN)/python -m pytest -q -n 2
+
+lint: $(VENV)/lint.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+soak: $(VENV)/test.installed
+	SOAK=1 $(BIN)/python -m pytest -q -n 2 --timeout 0 tests/faults
+
+bench: $(VENV)/bench.installed $(VENV)/demo.installed
+	$(BIN)/python -m benchmarks $(ONLY)
+
+# Kaggle's TensorFlow, and the oldest that is supported. Each gets an environment of its own.
+test-tensorflows: test-tensorflow-2.20 test-tensorflow-2.16
+
+test-tensorflow-%: | $(BIN)/uv
+	$(BIN)/uv venv --quiet --allow-existing --python $(PYTHON) .venv-$*
+	echo "tensorflow; python_version < '0'" > .venv-$*/no-tensorflow.txt
+	$(BIN)/uv pip install --quiet --compile-bytecode --python .venv-$*/bin/python \
+		--overrides .venv-$*/no-tensorflow.txt --editable '.[test]' 'tensorflow-cpu==$*.*'
+	.venv-$*/bin/python -m pytest -q -n 2
+
+.PRECIOUS: $(VENV)/%.installed
