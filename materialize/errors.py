@@ -1,0 +1,44 @@
+"""Everything that materialize raises or warns of."""
+
+import warnings
+from collections.abc import Sequence
+
+
+class MaterializeError(Exception):
+    """Base of this package's errors."""
+
+
+class UsageError(MaterializeError, ValueError, TypeError):
+    """An argument is wrong. Also a `ValueError` and a `TypeError`, so either catches it."""
+
+
+class StaleCacheError(MaterializeError):
+    """The cache came from another source. `changes` has one line for each difference."""
+
+    def __init__(self, message: str, changes: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.changes = tuple(changes)
+
+
+class CorruptCacheError(MaterializeError):
+    """A file of the cache is missing or is not what was written."""
+
+
+class CacheNotFoundError(MaterializeError):
+    """There is no finished cache at the path."""
+
+
+class SampleError(MaterializeError):
+    """A sample cannot be stored, or does not match the earlier ones."""
+
+
+class SourceError(MaterializeError):
+    """The source raised, crashed, repeated itself, or has no reliable key."""
+
+
+class MaterializeWarning(UserWarning):
+    """The call went ahead, but not quite as it was asked."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, MaterializeWarning, stacklevel=2)

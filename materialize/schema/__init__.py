@@ -1,0 +1,1 @@
+"""What a sample is: its structure, its fields, and their bytes. Imports no TensorFlow."""

@@ -1,0 +1,91 @@
+"""The dtype and shape of each field, and how they widen as samples arrive."""
+
+import math
+from typing import Annotated, Any, cast
+
+import msgspec
+import numpy as np
+
+from materialize.limits import MAX_FIELDS, MAX_RANK, MAX_SAMPLE_BYTES
+from materialize.schema.tree import Tree, Unstorable, different_fields
+
+# Each dtype's number in TensorFlow's types.proto.
+DTYPES = {
+    "float32": 1, "float64": 2, "int32": 3, "uint8": 4, "int16": 5, "int8": 6, "string": 7,
+    "complex64": 8, "int64": 9, "bool": 10, "bfloat16": 14, "uint16": 17, "complex128": 18,
+    "float16": 19, "uint32": 22, "uint64": 23,
+}  # fmt: skip
+_CHANNEL_COUNTS = {1, 3, 4}
+
+Shape = tuple[int | None, ...]
+_Size = Annotated[int, msgspec.Meta(ge=0, le=2**31)]
+
+
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    if name == "bfloat16":
+        import ml_dtypes
+
+        return cast(np.dtype[Any], np.dtype(ml_dtypes.bfloat16))
+    return np.dtype(object if name == "string" else name)
+
+
+class Field(msgspec.Struct, frozen=True):
+    dtype: str
+    shape: Annotated[tuple[_Size | None, ...], msgspec.Meta(max_length=MAX_RANK)]
+
+    def __str__(self) -> str:
+        return f"{self.dtype} {self.shape}"
+
+    @property
+    def varies(self) -> bool:
+        return None in self.shape
+
+    @property
+    def row_bytes(self) -> int:
+        """The size of every sample's value, or 0 if only the row table can say."""
+        if self.dtype == "string":
+            return 0
+        return math.prod(size or 0 for size in self.shape) * numpy_dtype(self.dtype).itemsize
+
+    def widened(self, other: "Field", name: str) -> "Field":
+        if self.dtype != other.dtype:
+            remedy = "Yield one dtype throughout, or declare the one to store in signature=."
+        elif len(self.shape) != len(other.shape):
+            remedy = "Yield the same number of dimensions throughout (convert grey images to RGB)."
+        elif self._changes_channels(other):
+            remedy = "Convert images to one mode, or declare that dimension None in signature=."
+        else:
+            pairs = zip(self.shape, other.shape, strict=True)
+            return Field(self.dtype, tuple(a if a == b else None for a, b in pairs))
+        raise Unstorable(f"field {name!r} was expected to be {self}, got {other}. {remedy}")
+
+    def _changes_channels(self, other: "Field") -> bool:
+        last = {*self.shape[-1:], *other.shape[-1:]}
+        return len(self.shape) == 3 and len(last) == 2 and last <= _CHANNEL_COUNTS
+
+
+class Schema(msgspec.Struct, frozen=True):
+    tree: Tree
+    fields: Annotated[tuple[Field, ...], msgspec.Meta(min_length=1, max_length=MAX_FIELDS)]
+
+    def __str__(self) -> str:
+        pairs = zip(self.tree.names(), self.fields, strict=True)
+        return ", ".join(f"{name}: {field}" for name, field in pairs)
+
+    def widened(self, other: "Schema") -> "Schema":
+        """The narrowest schema that holds both. Raises `Unstorable` if there is none."""
+        if self == other:
+            return self
+        if self.tree != other.tree:
+            raise Unstorable(different_fields(self.tree, other.tree))
+        rows = zip(self.fields, other.fields, self.tree.names(), strict=True)
+        return Schema(self.tree, tuple(a if a == b else a.widened(b, name) for a, b, name in rows))
+
+    def validate(self) -> None:
+        """Raises `ValueError` unless a build could have written this schema."""
+        if len(set(self.tree.names())) != len(self.fields):
+            raise ValueError("the structure and the fields disagree")
+        self.tree.pack(self.tree.paths())
+        for field in self.fields:
+            if field.dtype not in DTYPES or field.row_bytes > MAX_SAMPLE_BYTES:
+                raise ValueError(f"no field can be {field}")

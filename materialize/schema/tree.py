@@ -1,0 +1,135 @@
+"""The nesting of a sample: tuples, named tuples and dicts around its fields."""
+
+import collections
+import functools
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Literal
+
+import msgspec
+
+from materialize.limits import MAX_FIELDS, MAX_NESTING
+
+Key = int | str
+
+
+class Unstorable(Exception):
+    """What is wrong with a sample. The caller knows which sample it is."""
+
+
+class Tree(msgspec.Struct, frozen=True, omit_defaults=True):
+    kind: Literal["field", "tuple", "namedtuple", "dict"]
+    keys: tuple[Key, ...] = ()
+    children: tuple["Tree", ...] = ()
+    name: str = ""
+
+    def paths(self) -> list[tuple[Key, ...]]:
+        """The keys that lead to each field, in the order of `tf.nest.flatten`."""
+        if self.kind == "field":
+            return [()]
+        pairs = zip(self.keys, self.children, strict=True)
+        return [(key, *path) for key, child in pairs for path in child.paths()]
+
+    def names(self) -> list[str]:
+        return [field_name(path) for path in self.paths()]
+
+    def pack(self, values: Iterable[Any]) -> Any:
+        """Nests flat values: the inverse of `flatten`."""
+        return self._pack(iter(values))
+
+    def _pack(self, values: Iterator[Any]) -> Any:
+        if self.kind == "field":
+            return next(values)
+        items = [child._pack(values) for child in self.children]
+        if self.kind == "dict":
+            return dict(zip(self.keys, items, strict=True))
+        if self.kind == "namedtuple":
+            return _namedtuple(self.name, self.keys)(*items)
+        return tuple(items)
+
+
+FIELD = Tree("field")
+
+
+@functools.cache
+def _namedtuple(name: str, keys: tuple[str, ...]) -> Any:
+    # namedtuple itself refuses anything that is not an identifier.
+    return collections.namedtuple(name, keys, rename=True)
+
+
+def field_name(path: tuple[Key, ...]) -> str:
+    """Joins keys with dots, escaping what HDF5 or the dots would misread."""
+    parts = (re.sub(r"[%./\0]", lambda c: f"%{ord(c[0]):02X}", str(key)) or "%" for key in path)
+    return ".".join(parts) or "value"
+
+
+def flatten(sample: Any) -> tuple[Tree, list[Any]]:
+    leaves: list[Any] = []
+    return _flatten(sample, leaves, 0), leaves
+
+
+def _flatten(node: Any, leaves: list[Any], depth: int) -> Tree:
+    if isinstance(node, tuple) or (isinstance(node, list) and not _is_array(node)):
+        items = node
+        named = hasattr(node, "_fields")
+        keys = getattr(node, "_fields", None) or tuple(range(len(node)))
+        kind: Any = "namedtuple" if named else "tuple"
+    elif isinstance(node, Mapping):
+        if not any(all(isinstance(key, kind) for key in node) for kind in (str, int)):
+            raise Unstorable(f"its dict keys must be all text or all ints, got {list(node)!r}.")
+        keys = tuple(sorted(int(key) if isinstance(key, int) else str(key) for key in node))
+        items, kind, named = [node[key] for key in keys], "dict", False
+    else:
+        leaves.append(node)
+        if len(leaves) > MAX_FIELDS:
+            raise Unstorable(f"it has more than {MAX_FIELDS} fields. Stack them with np.stack.")
+        return FIELD
+    if depth == MAX_NESTING:
+        raise Unstorable(f"it is nested more than {MAX_NESTING} deep. Yield a flatter sample.")
+    children = tuple([_flatten(item, leaves, depth + 1) for item in items])
+    return Tree(kind, keys, children, type(node).__name__ if named else "")
+
+
+def _is_array(items: list[Any]) -> bool:
+    """A list of numbers or of text is one field. A list of anything else is a tuple of them."""
+    level: list[Any] = items
+    for _ in range(MAX_NESTING):
+        if not level or not all(isinstance(item, list | tuple) for item in level):
+            break
+        level = [inner for item in level for inner in item]
+    return all(isinstance(item, str | bytes) for item in level) or all(map(_is_number, level))
+
+
+def _is_number(item: Any) -> bool:
+    if isinstance(item, str | bytes):
+        return False
+    return isinstance(item, int | float | complex) or (
+        hasattr(item, "__array__") and getattr(item, "shape", None) == ()
+    )
+
+
+def flatten_like(tree: Tree, sample: Any) -> list[Any]:
+    """Flattens as far as a declared `tree` goes, so that a list there may be either thing."""
+    if tree.kind == "field":
+        return [sample]
+    if tree.kind == "dict":
+        fits = isinstance(sample, Mapping) and set(sample) == set(tree.keys)
+        items = [sample[key] for key in tree.keys] if fits else []
+    else:
+        fits = isinstance(sample, tuple | list) and len(sample) == len(tree.keys)
+        items = sample
+    if not fits:
+        raise Unstorable(different_fields(tree, flatten(sample)[0]))
+    pairs = zip(tree.children, items, strict=True)
+    return [leaf for child, item in pairs for leaf in flatten_like(child, item)]
+
+
+def different_fields(expected: Tree, got: Tree) -> str:
+    """Says how two structures differ."""
+    wanted, came = expected.names(), got.names()
+    notes = [f"field {name!r} is missing" for name in wanted if name not in came]
+    notes += [f"field {name!r} is new" for name in came if name not in wanted]
+    return (
+        f"{', '.join(notes) or 'its nesting differs'}: expected a {expected.kind} of {wanted}, "
+        f"got a {got.kind} of {came}. Yield the same fields in every sample."
+    )

@@ -1,0 +1,188 @@
+"""A block is a run of samples on disk: a shard, or a chunk of the journal."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import IO, Annotated, Any, Literal, NamedTuple
+
+import msgspec
+import numpy as np
+
+from materialize.errors import CorruptCacheError
+from materialize.limits import MAX_SAMPLE_BYTES
+from materialize.schema.codec import decode
+from materialize.schema.fields import Schema
+from materialize.storage.stores import Store
+from materialize.storage.table import (
+    CHECK,
+    GUARD,
+    SHAPE,
+    SIZE,
+    START,
+    Columns,
+    Table,
+    fingerprint,
+    guards,
+)
+
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
+SHARD_FILE = r"shard-\d{5,12}-[0-9a-f]{12}\.(rows|h5|index|data-\d{5}-of-\d{5})"
+CHUNK_FILE = r"[0-9a-f]{12}-\d{1,19}-\d{1,19}-[0-9a-f]{8}\.chunk"
+# No name can hold a separator, so none can lead out of the folder.
+FileName = Annotated[str, msgspec.Meta(pattern=rf"^({SHARD_FILE}|{CHUNK_FILE})\Z")]
+REMEDY = "Run `materialize verify` and then build again, which remakes only what is damaged."
+
+# Reading goes piece by piece, so that memory does not grow with a block.
+_PIECE_ROWS = 4096
+_PIECE_BYTES = 4 << 20
+
+
+class File(msgspec.Struct, frozen=True):
+    size: Count
+    crc32c: Count = 0
+
+
+class Block(msgspec.Struct, frozen=True):
+    format: Literal["tf", "hdf5", "chunk"]
+    rows: Count
+    bytes: Count
+    first: Count
+    stop: Count
+    salt: Annotated[int, msgspec.Meta(ge=0, lt=2**48)]
+    table: FileName
+    table_offset: Count
+    fields: tuple[FileName, ...]
+    files: dict[FileName, File]
+
+    def validate(self, schema: Schema) -> None:
+        """Raises `ValueError` unless the files have room for what the block claims."""
+        if not {self.table, *self.fields} <= self.files.keys() or self.first > self.stop:
+            raise ValueError(f"the entry of {self.table} contradicts itself")
+        needs = [(self.table, self.table_offset + self.rows * Columns(schema).row_bytes)]
+        pairs = zip(self.fields, schema.fields, strict=True)
+        needs += [(name, self.rows * field.row_bytes) for name, field in pairs]
+        for name, size in needs:
+            if size > self.files[name].size:
+                raise ValueError(f"{name} is too small for {self.rows} samples")
+
+
+class Span(NamedTuple):
+    """Rows `low` up to `high` of a block."""
+
+    store: Store
+    block: Block
+    low: int
+    high: int
+
+    @property
+    def rows(self) -> int:
+        return self.high - self.low
+
+    def url(self, name: str) -> str:
+        return f"{self.store.url}/{name}"
+
+
+def cut(spans: list[Span], start: int, stop: int) -> list[Span]:
+    """The part of `spans` that holds their samples `start` up to `stop`."""
+    kept = []
+    for span in spans:
+        low, high = max(start, 0), min(stop, span.rows)
+        if low < high:
+            kept.append(span._replace(low=span.low + low, high=span.low + high))
+        start, stop = start - span.rows, stop - span.rows
+    return kept
+
+
+def sample_bytes(spans: list[Span]) -> int:
+    """About how large a sample is, with its row of the table."""
+    rows = sum(span.block.rows for span in spans)
+    return sum(span.block.bytes for span in spans) // max(rows, 1) + 64
+
+
+class Piece(NamedTuple):
+    """Some consecutive rows in memory: `values[field][row]`."""
+
+    first_row: int
+    table: Table
+    values: list[list[memoryview]]
+
+
+class BlockReader(contextlib.ExitStack):
+    """Reads a span from Python. Its files stay open, and so readable, until it is closed."""
+
+    def __init__(self, span: Span, schema: Schema) -> None:
+        super().__init__()
+        self.span, self.schema, self.columns = span, schema, Columns(schema)
+        self._files: dict[str, IO[bytes]] = {}
+
+    def damaged(self, name: str, what: str) -> CorruptCacheError:
+        return CorruptCacheError(f"{self.span.url(name)} {what}. {REMEDY}")
+
+    def file(self, name: str) -> IO[bytes]:
+        if name not in self._files:
+            try:
+                self._files[name] = self.enter_context(self.span.store.open(name))
+            except FileNotFoundError:
+                raise self.damaged(name, "is missing") from None
+        return self._files[name]
+
+    def _read(self, name: str, start: int, size: int) -> bytes:
+        if start < 0 or size < 0 or start + size > self.span.block.files[name].size:
+            raise self.damaged(self.span.block.table, f"points outside {name}")
+        file = self.file(name)
+        file.seek(start)
+        data = file.read(size)
+        if len(data) != size:
+            raise self.damaged(name, "is cut short")
+        return data
+
+    def tables(self) -> Iterator[tuple[int, Table]]:
+        """Yields checked parts of the table, each with the number of its first row."""
+        block, size = self.span.block, self.columns.row_bytes
+        for low in range(self.span.low, self.span.high, _PIECE_ROWS):
+            rows = min(_PIECE_ROWS, self.span.high - low)
+            data = self._read(block.table, block.table_offset + low * size, rows * size)
+            table = np.frombuffer(data, np.int64).reshape(rows, -1)
+            sizes = table[:, self.columns.every(SIZE)]
+            if (table[:, GUARD] != guards(table, block.salt, low)).any() or not (
+                0 <= sizes.min() <= sizes.max() <= MAX_SAMPLE_BYTES
+            ):
+                raise self.damaged(block.table, "has a damaged row table")
+            yield low, table
+
+    def pieces(self) -> Iterator[Piece]:
+        """Yields the rows with their values, which are not yet checked."""
+        for low, table in self.tables():
+            ends = table[:, self.columns.every(SIZE)].sum(1).cumsum()
+            edges = np.flatnonzero(np.diff(ends // _PIECE_BYTES)) + 1
+            for offset, part in zip([0, *edges], np.split(table, edges), strict=True):
+                pairs = zip(self.span.block.fields, self.columns.of, strict=True)
+                values = [self._values(name, part[:, field]) for name, field in pairs]
+                yield Piece(low + int(offset), part, values)
+
+    def _values(self, name: str, entries: Table) -> list[memoryview]:
+        base = int(entries[0, START])
+        starts = entries[:, START] - base
+        ends = (starts + entries[:, SIZE]).tolist()
+        data = memoryview(self._read(name, base, ends[-1]))
+        return [data[start:end] for start, end in zip(starts.tolist(), ends, strict=True)]
+
+    def checked_pieces(self) -> Iterator[Piece]:
+        for piece in self.pieces():
+            fields = zip(self.span.block.fields, self.columns.of, piece.values, strict=True)
+            for name, field, values in fields:
+                wrong = piece.table[:, field.start + CHECK] != [*map(fingerprint, values)]
+                if wrong.any():
+                    row = piece.first_row + wrong.argmax()
+                    raise self.damaged(name, f"fails its checksum at row {row}")
+            yield piece
+
+    def samples(self) -> Iterator[Any]:
+        """Yields checked samples of NumPy values."""
+        for piece in self.checked_pieces():
+            for row, *values in zip(piece.table.tolist(), *piece.values, strict=True):
+                fields = zip(self.schema.fields, self.columns.of, values, strict=True)
+                try:
+                    leaves = [decode(f.dtype, row[at][SHAPE:], data) for f, at, data in fields]
+                except (ValueError, OverflowError):
+                    raise self.damaged(self.span.block.table, "has impossible shapes") from None
+                yield self.schema.tree.pack(leaves)

@@ -1,0 +1,122 @@
+"""A cache's local folder: which names are ours, who may write, and what may be deleted."""
+
+import contextlib
+import io
+import os
+import re
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
+
+from materialize.errors import CorruptCacheError, UsageError
+from materialize.storage.block import CHUNK_FILE, SHARD_FILE
+from materialize.storage.files import TEMPORARY
+from materialize.storage.locks import exclusive, is_pinned
+from materialize.storage.manifest import MANIFEST, Manifest, read_manifest
+from materialize.storage.stores import LocalStore, Store
+
+JOURNAL = "materialize.journal"
+LOCK = "materialize.lock"
+# Left by a verify that found damage, so that the next build looks at every byte too.
+DAMAGE_NOTE = "materialize.damaged"
+DRAFT, STATUS = "draft.json", "status.json"
+
+_LEFTOVER = re.compile(rf"{SHARD_FILE}|{TEMPORARY}[0-9a-f]{{32}}(\.[\w-]+)?")
+_HARMLESS = {".DS_Store", "Thumbs.db", "desktop.ini", "lost+found", ".gitignore", ".gitkeep"}
+
+
+def is_leftover(name: str) -> bool:
+    """Whether a file is ours, and of no use unless a manifest lists it."""
+    return bool(_LEFTOVER.fullmatch(name))
+
+
+def is_ours(name: str) -> bool:
+    return name in (MANIFEST, JOURNAL, LOCK, DAMAGE_NOTE) or is_leftover(name)
+
+
+def refuse_foreign(store: Store) -> None:
+    names = store.sizes().keys()
+    foreign = sorted(name for name in names - _HARMLESS if not is_ours(name))
+    if foreign and not names & {MANIFEST, JOURNAL}:
+        raise UsageError(
+            f"{store.url} holds files that are not a cache's, such as {foreign[0]!r}. "
+            "Give the cache a new or empty folder of its own."
+        )
+
+
+class Folder(LocalStore):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self.journal = LocalStore(path / JOURNAL)
+
+    @contextlib.contextmanager
+    def locked(self, while_waiting: Callable[[], None] | None = None) -> Iterator[None]:
+        """Holds the writers' lock, which dies with its process.
+
+        `while_waiting` is called a few times a second, and may raise to give up. Without it, a
+        lock that is held raises `BlockingIOError` at once.
+        """
+        refuse_foreign(self)
+        if self.journal.path.is_symlink() or (self.path / LOCK).is_symlink():
+            raise CorruptCacheError(f"{JOURNAL} or {LOCK} in {self.url} is a link. Delete it.")
+        with exclusive(self.path / LOCK, while_waiting):
+            yield
+
+    def read_draft(self) -> Manifest | None:
+        return read_manifest(self.journal, DRAFT)
+
+    def write_draft(self, draft: Manifest) -> None:
+        self.journal.path.mkdir(exist_ok=True)
+        self.journal.put(DRAFT, io.BytesIO(draft.encode()))
+
+    def publish(self, manifest: Manifest) -> None:
+        self.put(MANIFEST, io.BytesIO(manifest.encode()))
+
+    def chunk_names(self, lineage: str) -> list[str]:
+        with contextlib.suppress(FileNotFoundError):
+            return [
+                name
+                for name in os.listdir(self.journal.path)
+                if name.startswith(lineage) and re.fullmatch(CHUNK_FILE, name)
+            ]
+        return []
+
+    def committed(self, draft: Manifest) -> int:
+        """About how many samples an unfinished build has kept."""
+        chunks = (name.split("-") for name in self.chunk_names(draft.lineage))
+        rows = {int(first): int(count) for _, first, count, _ in chunks}
+        sealed = draft.shards[-1].stop if draft.shards else 0
+        return draft.count + sum(count for first, count in rows.items() if first >= sealed)
+
+    def samples_of(self, key: str) -> int:
+        """About how many samples of that source were ever made here."""
+        with contextlib.suppress(CorruptCacheError):
+            states = [s for s in (read_manifest(self), self.read_draft()) if s and s.key == key]
+            return max((state.replaced + self.committed(state) for state in states), default=0)
+        return 0
+
+    def holds_work_past(self, draft: Manifest) -> bool:
+        """Whether the journal has samples that the draft's shards do not."""
+        return self.committed(draft) > draft.count
+
+    def sweep_journal(self, lineage: str) -> None:
+        """Deletes half-written files, and the status that an earlier builder left."""
+        for name in self.journal.sizes().keys() - {DRAFT, *self.chunk_names(lineage)}:
+            self.journal.remove(name)
+
+    def clear_journal(self) -> None:
+        # The draft goes last: until then, whatever remains still has an owner.
+        for name in sorted(self.journal.sizes(), key=lambda name: name == DRAFT):
+            self.journal.remove(name)
+        # A worker whose parent was killed may still add a chunk. It is swept up next time.
+        with contextlib.suppress(OSError):
+            self.journal.path.rmdir()
+
+    def leftovers(self, *kept: Manifest | None) -> set[str]:
+        listed = {name for manifest in kept if manifest for name in manifest.files}
+        return {name for name in self.sizes() if is_leftover(name)} - listed
+
+    def collect(self, *kept: Manifest | None, regardless: Collection[str] = ()) -> None:
+        """Deletes files that no kept manifest lists, sparing pinned ones not in `regardless`."""
+        for name in sorted(self.leftovers(*kept)):
+            if name in regardless or not is_pinned((self.path / name).with_suffix(".rows")):
+                self.remove(name)

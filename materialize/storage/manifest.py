@@ -1,0 +1,117 @@
+"""The manifest: the JSON file whose presence makes a folder a finished cache."""
+
+from typing import Annotated, Literal
+
+import msgspec
+
+from materialize.errors import CorruptCacheError, MaterializeError
+from materialize.schema.fields import Schema
+from materialize.storage.block import Block, Count, File, Span, cut
+from materialize.storage.stores import Store
+from materialize.storage.table import fingerprint
+
+MANIFEST = "materialize.json"
+FORMAT_VERSION = 1
+_MAX_BYTES = 64 << 20
+
+Format = Literal["tf", "hdf5"]
+_Hex = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{12,64}\Z")]
+
+
+class Manifest(msgspec.Struct, frozen=True):
+    """A finished cache, or (in the journal) what a build has sealed so far."""
+
+    format: Format
+    source: str
+    key: _Hex
+    ingredients: dict[str, str]
+    # Manifests of one lineage agree on every sample that they both hold.
+    lineage: _Hex
+    schema: Schema | None = None
+    shards: tuple[Block, ...] = ()
+    # In a refreshed window: how many earlier samples were replaced, and how many of those
+    # still lie at the start of the first shard.
+    replaced: Count = 0
+    skip: Count = 0
+    # The samples in one pass over the source, once known, and whether it ends there.
+    total: Count | None = None
+    ended: bool = False
+    # A hash of the first sample that a fresh copy of the source gave (see building.repeats).
+    opening: int | None = None
+    # In a draft, the samples that the build was asked for.
+    target: Count | None = None
+    # The shards again, as the text that a running graph reads (see storage.listing).
+    listing: str = ""
+
+    @property
+    def count(self) -> int:
+        return sum(shard.rows for shard in self.shards) - self.skip
+
+    @property
+    def files(self) -> dict[str, File]:
+        return {name: file for shard in self.shards for name, file in shard.files.items()}
+
+    def spans(self, store: Store) -> list[Span]:
+        whole = [Span(store, shard, 0, shard.rows) for shard in self.shards]
+        return cut(whole, self.skip, self.skip + self.count)
+
+    def encode(self) -> bytes:
+        body = msgspec.json.encode(self)
+        envelope = _Envelope(FORMAT_VERSION, _checksum(FORMAT_VERSION, body), msgspec.Raw(body))
+        return msgspec.json.format(msgspec.json.encode(envelope)) + b"\n"
+
+
+class _Envelope(msgspec.Struct):
+    """The part that stays the same in every format version."""
+
+    format_version: int
+    checksum: str = ""
+    cache: msgspec.Raw = msgspec.Raw(b"null")
+
+
+def _checksum(version: int, body: bytes) -> str:
+    # White space is left out, so that a tool that rewrites line ends does no harm.
+    compact = msgspec.json.format(body, indent=-1)
+    return f"{fingerprint(b'%d%b' % (version, compact)) % 2**64:016x}"
+
+
+def read_manifest(store: Store, name: str = MANIFEST) -> Manifest | None:
+    """Returns a manifest that is safe to act on, or None if there is no such file."""
+    try:
+        with store.open(name) as file:
+            data = file.read(_MAX_BYTES)
+    except FileNotFoundError:
+        return None
+    url = f"{store.url}/{name}"
+    try:
+        envelope = msgspec.json.decode(data, type=_Envelope)
+        version, body = envelope.format_version, bytes(envelope.cache)
+        intact = envelope.checksum == _checksum(version, body)
+        if version > FORMAT_VERSION:
+            raise (MaterializeError if intact else CorruptCacheError)(
+                f"{url} has format version {version}, and this release reads up to "
+                f"{FORMAT_VERSION}. Please upgrade tf-materialize."
+            )
+        if not intact:
+            raise ValueError("it fails its checksum")
+        manifest = msgspec.json.decode(body, type=Manifest)
+        _validate(manifest, finished=name == MANIFEST)
+    except (ValueError, msgspec.MsgspecError, RecursionError) as error:
+        raise CorruptCacheError(
+            f"{url} is damaged: {error}. Restore it from a copy, or build with on_stale='rebuild'."
+        ) from None
+    return manifest
+
+
+def _validate(manifest: Manifest, finished: bool) -> None:
+    if manifest.schema is None:
+        if finished or manifest.shards:
+            raise ValueError("it has no schema")
+        return
+    manifest.schema.validate()
+    for shard in manifest.shards:
+        shard.validate(manifest.schema)
+        if shard.format == "chunk" or not shard.rows:
+            raise ValueError(f"{shard.table} is not a shard")
+    if finished and manifest.count < 1:
+        raise ValueError("it lists no samples")

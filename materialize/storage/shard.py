@@ -1,0 +1,103 @@
+"""Seals runs of samples into one immutable shard."""
+
+import contextlib
+import hashlib
+import os
+from pathlib import Path
+from typing import Protocol
+
+import msgspec
+import numpy as np
+
+from materialize.schema.fields import Field, Schema
+from materialize.storage.block import Block, BlockReader, File, Piece, Span
+from materialize.storage.files import LINE, checksum, round_up, sync, temporary_name
+from materialize.storage.hdf5_format import Hdf5Writer
+from materialize.storage.manifest import Format
+from materialize.storage.table import AFTER, GUARD, SHAPE, SIZE, START, Columns, Table, guards
+from materialize.storage.tf_format import TfWriter
+
+
+class Writer(Protocol):
+    """A format only writes, and says where the bytes lie."""
+
+    field_suffixes: list[str]
+    unpadded_suffixes: list[str]
+
+    def start(self, rows: int, sizes: list[int]) -> None:
+        """Creates the files, given each field's total bytes."""
+
+    def write(self, piece: Piece) -> Table:
+        """Appends rows. Returns the offset of each value, by row and field."""
+
+    def finish(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+def seal(
+    folder: Path, format: Format, number: int, schema: Schema, spans: list[Span], first: int
+) -> Block:
+    """Writes the shard that starts at cursor `first`. Its files depend on its samples alone."""
+    schema, sizes, digest = _survey(format, schema, spans)
+    stem, salt = f"shard-{number:05}-{digest}", int(digest, 16)
+    prefix, columns, rows = folder / temporary_name(), Columns(schema), 0
+    writer: Writer = (TfWriter if format == "tf" else Hdf5Writer)(prefix, schema)
+    try:
+        with contextlib.closing(writer), prefix.with_suffix(".rows").open("wb") as table_file:
+            writer.start(sum(span.rows for span in spans), sizes)
+            for span in spans:
+                with BlockReader(span, schema) as reader:
+                    for piece in reader.checked_pieces():
+                        table = piece.table.copy()
+                        table[:, columns.every(START)] = writer.write(piece)
+                        table[:, GUARD] = guards(table, salt, rows)
+                        table_file.write(table.tobytes())
+                        rows += len(table)
+            writer.finish()
+        files = {}
+        for suffix in sorted({".rows", *writer.field_suffixes, *writer.unpadded_suffixes}):
+            path = prefix.with_suffix(suffix)
+            if suffix in writer.field_suffixes:
+                os.truncate(path, round_up(path.stat().st_size or 1, LINE))
+            with path.open("rb") as file:
+                files[stem + suffix] = File(path.stat().st_size, checksum(file))
+            sync(path)
+            os.replace(path, folder / (stem + suffix))
+        sync(folder)
+    finally:
+        for leftover in folder.glob(f"{prefix.name}.*"):
+            leftover.unlink()
+    return Block(
+        format=format,
+        rows=rows,
+        bytes=sum(sizes),
+        first=first,
+        stop=int(table[-1, AFTER]),
+        salt=salt,
+        table=f"{stem}.rows",
+        table_offset=0,
+        fields=tuple(stem + suffix for suffix in writer.field_suffixes),
+        files=files,
+    )
+
+
+def _survey(format: Format, schema: Schema, spans: list[Span]) -> tuple[Schema, list[int], str]:
+    """Returns these samples' own narrowest schema, each field's bytes, and a hash of it all."""
+    columns = Columns(schema)
+    sizes = np.zeros(len(schema.fields), np.int64)
+    low, high = np.full(columns.width, 2**62), np.zeros(columns.width, np.int64)
+    digest = hashlib.sha256(format.encode())
+    for span in spans:
+        with BlockReader(span, schema) as reader:
+            for _, table in reader.tables():
+                sizes += table[:, columns.every(SIZE)].sum(0)
+                low, high = np.minimum(low, table.min(0)), np.maximum(high, table.max(0))
+                digest.update(np.delete(table, [GUARD, *columns.every(START)], 1).tobytes())
+    fields = []
+    for field, at in zip(schema.fields, columns.of, strict=True):
+        ranges = zip(low[at][SHAPE:].tolist(), high[at][SHAPE:].tolist(), strict=True)
+        fields.append(Field(field.dtype, tuple(a if a == b else None for a, b in ranges)))
+    own = Schema(schema.tree, tuple(fields))
+    digest.update(msgspec.json.encode(own))
+    return own, sizes.tolist(), digest.hexdigest()[:12]

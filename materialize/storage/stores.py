@@ -1,0 +1,169 @@
+"""Places that hold a cache's files: a local folder, TensorFlow's file systems, or fsspec's."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any, Protocol
+
+import platformdirs
+
+from materialize.errors import MaterializeError, UsageError
+from materialize.storage.files import COPY_BYTES, replacing, temporary_name
+
+PathLike = str | os.PathLike[str]
+
+
+class Store(Protocol):
+    """A flat folder. Every failure is an `OSError`."""
+
+    url: str
+
+    def sizes(self) -> dict[str, int]:
+        """The size of each entry, by name. A folder that does not exist is empty."""
+
+    def open(self, name: str) -> contextlib.AbstractContextManager[IO[bytes]]: ...
+
+    def put(self, name: str, content: IO[bytes]) -> None:
+        """Writes a file, which appears whole or not at all."""
+
+    def remove(self, name: str) -> None: ...
+
+
+class LocalStore:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.url = str(path)
+
+    def sizes(self) -> dict[str, int]:
+        sizes = {}
+        with contextlib.suppress(FileNotFoundError):
+            for name in os.listdir(self.path):
+                with contextlib.suppress(FileNotFoundError):
+                    sizes[name] = (self.path / name).stat().st_size
+        return sizes
+
+    def open(self, name: str) -> IO[bytes]:
+        return (self.path / name).open("rb")
+
+    def put(self, name: str, content: IO[bytes]) -> None:
+        with replacing(self.path / name) as file:
+            shutil.copyfileobj(content, file, COPY_BYTES)
+
+    def remove(self, name: str) -> None:
+        (self.path / name).unlink(missing_ok=True)
+
+
+class TensorFlowStore:
+    def __init__(self, url: str) -> None:
+        self.url = url
+
+    @contextlib.contextmanager
+    def _gfile(self) -> Iterator[Any]:
+        import tensorflow as tf
+
+        try:
+            yield tf.io.gfile
+        except tf.errors.NotFoundError as error:
+            raise FileNotFoundError(error.message) from error
+        except tf.errors.UnimplementedError as error:
+            raise UsageError(
+                f"TensorFlow cannot read {self.url}. Use a local folder, and move the cache "
+                "to or from that store with `materialize copy`."
+            ) from error
+        except tf.errors.OpError as error:
+            raise OSError(error.message) from error
+
+    def sizes(self) -> dict[str, int]:
+        with contextlib.suppress(FileNotFoundError), self._gfile() as gfile:
+            names = (name.strip("/") for name in gfile.listdir(self.url))
+            return {name: gfile.stat(f"{self.url}/{name}").length for name in names}
+        return {}
+
+    @contextlib.contextmanager
+    def open(self, name: str) -> Iterator[IO[bytes]]:
+        with self._gfile() as gfile, gfile.GFile(f"{self.url}/{name}", "rb") as file:
+            yield file
+
+    def put(self, name: str, content: IO[bytes]) -> None:
+        temporary = f"{self.url}/{temporary_name()}"
+        with self._gfile() as gfile:
+            gfile.makedirs(self.url)
+            with gfile.GFile(temporary, "wb") as file:
+                shutil.copyfileobj(content, file, COPY_BYTES)
+            gfile.rename(temporary, f"{self.url}/{name}", overwrite=True)
+
+    def remove(self, name: str) -> None:
+        with self._gfile() as gfile:
+            gfile.remove(f"{self.url}/{name}")
+
+
+class FsspecStore:
+    def __init__(self, url: str) -> None:
+        self.url = url
+        try:
+            import fsspec
+
+            self._files, self._root = fsspec.url_to_fs(url, use_listings_cache=False)
+        except (ImportError, ValueError) as error:
+            raise UsageError(
+                f"Cannot reach {url}: {error}. Install fsspec and that store's driver, such as "
+                "s3fs or gcsfs."
+            ) from error
+
+    @contextlib.contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, MaterializeError):
+            raise
+        except Exception as error:  # Each driver has its own, for credentials and connections.
+            raise OSError(f"{self.url}: {error}") from error
+
+    def sizes(self) -> dict[str, int]:
+        with contextlib.suppress(FileNotFoundError), self._errors():
+            entries = self._files.ls(self._root, detail=True)
+            sizes = {entry["name"].rsplit("/", 1)[-1]: entry["size"] for entry in entries}
+            return {name: size for name, size in sizes.items() if name}
+        return {}
+
+    @contextlib.contextmanager
+    def open(self, name: str) -> Iterator[IO[bytes]]:
+        with self._errors(), self._files.open(f"{self._root}/{name}", "rb") as file:
+            yield file
+
+    def put(self, name: str, content: IO[bytes]) -> None:
+        # Closing a file commits what it has, even after an error; a transaction does not.
+        with (
+            self._errors(),
+            self._files.transaction,
+            self._files.open(f"{self._root}/{name}", "wb") as file,
+        ):
+            shutil.copyfileobj(content, file, COPY_BYTES)
+
+    def remove(self, name: str) -> None:
+        with self._errors():
+            self._files.rm_file(f"{self._root}/{name}")
+
+
+def open_store(path: PathLike, *, for_copy: bool = False) -> Store:
+    """Opens a folder or URL. Only a copy goes through fsspec, which a graph cannot use."""
+    text = os.fspath(path) if isinstance(path, os.PathLike) else path
+    if not isinstance(text, str) or not text or "\0" in text:
+        raise UsageError(f"path must be the name of a folder, got {path!r}.")
+    text = text.removeprefix("file://")
+    if "://" in text:
+        url = text.rstrip("/")
+        return FsspecStore(url) if for_copy and url[:4] != "ram:" else TensorFlowStore(url)
+    if text.startswith(("gs:/", "s3:/", "ram:/")):
+        raise UsageError(f"{text!r} looks like a URL that went through pathlib. Pass it as a str.")
+    folder = Path(text).expanduser().absolute()
+    if any(part.is_file() for part in (folder, *folder.parents)):
+        raise UsageError(f"{folder} is a file, or lies under one. Give a cache's own folder.")
+    return LocalStore(folder)
+
+
+def default_root() -> Path:
+    root = os.environ.get("MATERIALIZE_CACHE_DIR") or platformdirs.user_cache_dir("materialize")
+    return Path(root).expanduser().absolute()

@@ -1,0 +1,62 @@
+"""The row table: one row of int64 for each sample, saying where its values lie and their hashes.
+
+    guard, after, then for each field: check, start, size, *shape
+
+`check` is the FarmHash Fingerprint64 of the `size` bytes at `start` in the field's file, the
+hash that `tf.fingerprint` computes. `guard` is that of the rest of the row, plus the block's
+salt and the row's number, so a row that is damaged or out of place is caught before it is used.
+
+`after` is a cursor: the point in the source at which the next sample begins. Its high bits
+count the items drawn (samples, or batches) and its low bits the samples taken of the next one.
+"""
+
+import itertools
+
+import farmhash
+import numpy as np
+from numpy.typing import NDArray
+
+from materialize.limits import BATCH_BITS
+from materialize.schema.fields import Schema
+
+Table = NDArray[np.int64]
+
+GUARD, AFTER = 0, 1
+CHECK, START, SIZE, SHAPE = 0, 1, 2, 3
+
+
+def cursor_of(item: int, taken: int = 0) -> int:
+    return item << BATCH_BITS | taken
+
+
+def item_at(cursor: int) -> int:
+    return cursor >> BATCH_BITS
+
+
+def items_before(cursor: int) -> int:
+    """How many items were drawn, wholly or in part, to reach `cursor`."""
+    return -(-cursor >> BATCH_BITS)
+
+
+def fingerprint(data: bytes | memoryview | NDArray[np.int64]) -> int:
+    """The hash as a signed number, which is how the table holds it."""
+    return int((farmhash.Fingerprint64(data) ^ 2**63) - 2**63)
+
+
+class Columns:
+    """Which columns belong to which field."""
+
+    def __init__(self, schema: Schema) -> None:
+        edges = [*itertools.accumulate((SHAPE + len(f.shape) for f in schema.fields), initial=2)]
+        self.width = edges[-1]
+        self.row_bytes = 8 * self.width
+        self.of = [slice(start, stop) for start, stop in itertools.pairwise(edges)]
+
+    def every(self, column: int) -> list[int]:
+        """The given column of each field."""
+        return [field.start + column for field in self.of]
+
+
+def guards(table: Table, salt: int, first_row: int) -> Table:
+    hashes = np.fromiter(map(farmhash.Fingerprint64, table[:, AFTER:]), np.uint64, len(table))
+    return hashes.view(np.int64) + np.arange(salt + first_row, salt + first_row + len(table))

@@ -1,0 +1,95 @@
+"""Finds damage, and saves the samples that it did not reach."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from materialize.errors import CorruptCacheError
+from materialize.schema.codec import Encoded
+from materialize.schema.fields import Schema
+from materialize.storage.block import REMEDY, Block, BlockReader, Piece, Span
+from materialize.storage.chunk import write_chunk
+from materialize.storage.files import checksum
+from materialize.storage.manifest import Manifest
+from materialize.storage.stores import Store
+from materialize.storage.table import AFTER, SHAPE
+
+# Up to this size, reading everything costs less than a millisecond or two.
+_SMALL_CACHE_BYTES = 2 << 20
+
+
+def wrong_sizes(store: Store, shards: tuple[Block, ...]) -> dict[str, str]:
+    """What is wrong with each file that is missing or has the wrong size."""
+    sizes = store.sizes()
+    return {
+        name: f"has {sizes[name]:,} bytes instead of {file.size:,}"
+        if name in sizes
+        else "is missing"
+        for shard in shards
+        for name, file in shard.files.items()
+        if sizes.get(name) != file.size
+    }
+
+
+def wrong_bytes(store: Store, shards: tuple[Block, ...]) -> dict[str, str]:
+    """The same, after reading every byte."""
+    damage = wrong_sizes(store, shards)
+    for shard in shards:
+        for name in sorted(shard.files.keys() - damage.keys()):
+            try:
+                with store.open(name) as file:
+                    if checksum(file) != shard.files[name].crc32c:
+                        damage[name] = "fails its checksum"
+            except FileNotFoundError:
+                damage[name] = "is missing"
+    return damage
+
+
+def evident_damage(store: Store, manifest: Manifest) -> dict[str, str]:
+    """The check that opening a cache makes."""
+    small = sum(file.size for file in manifest.files.values()) <= _SMALL_CACHE_BYTES
+    return (wrong_bytes if small else wrong_sizes)(store, manifest.shards)
+
+
+def damage_error(store: Store, damage: dict[str, str]) -> CorruptCacheError:
+    lines = "".join(f"{store.url}/{name} {what}.\n" for name, what in damage.items())
+    return CorruptCacheError(lines + REMEDY)
+
+
+def salvage(span: Span, schema: Schema, journal: Path, lineage: str) -> None:
+    """Copies the intact samples of a damaged shard into the journal."""
+    for piece in _intact(span, schema):
+        table, first = piece.table, span.block.first
+        if piece.first_row:
+            try:
+                before = span._replace(low=piece.first_row - 1, high=piece.first_row)
+                with BlockReader(before, schema) as reader:
+                    first = int(next(reader.tables())[1][0, AFTER])
+            except CorruptCacheError:
+                # Only the row before says where a row starts, so give this one up as well.
+                first, table = int(table[0, AFTER]), table[1:]
+        columns = BlockReader(span, schema).columns
+        values = [*zip(*piece.values, strict=True)][len(piece.table) - len(table) :]
+        samples = [
+            Encoded(schema, [tuple(row[at][SHAPE:]) for at in columns.of], [*map(bytes, data)])
+            for row, data in zip(table.tolist(), values, strict=True)
+        ]
+        if samples:
+            write_chunk(journal, lineage, schema, samples, [first, *table[:, AFTER].tolist()])
+
+
+def _intact(span: Span, schema: Schema) -> Iterator[Piece]:
+    """Yields every piece that passes its checks, narrowing in on those that do not."""
+    sizes = span.store.sizes()
+    if not all(sizes.get(name) for name in (span.block.table, *span.block.fields)):
+        return
+    low, step = span.low, span.rows
+    while low < span.high:
+        try:
+            part = span._replace(low=low, high=min(low + step, span.high))
+            with BlockReader(part, schema) as reader:
+                for piece in reader.checked_pieces():
+                    low += len(piece.table)
+                    yield piece
+            step *= 2
+        except CorruptCacheError:
+            low, step = (low + 1, 1) if step == 1 else (low, step // 2)
