@@ -1,0 +1,98 @@
+"""Tells the user how a build is going, and warns once of what they could still change."""
+
+import math
+import shutil
+import sys
+import time
+from pathlib import Path
+
+import humanfriendly
+
+from materialize.errors import warn
+
+_LOG_SECONDS = 30
+_LONG_BUILD_SECONDS = 60
+_SETTLING_SECONDS = 2
+
+
+class Progress:
+    """A bar in a terminal or notebook, or a plain line now and then in a log."""
+
+    def __init__(self, label: str, start: int, total: int | None, shown: bool | None) -> None:
+        from tqdm import tqdm
+
+        interactive = sys.stderr.isatty() or "ipykernel" in sys.modules
+        self._logs = shown is None and not interactive
+        self._bar = tqdm(
+            desc=label,
+            initial=start,
+            total=total,
+            unit=" samples",
+            smoothing=0.05,
+            disable=shown is False or self._logs,
+        )
+        self._label, self._start, self._total, self._count = label, start, total, start
+        self._started = self._logged = time.monotonic()
+
+    def show(self, count: int) -> None:
+        self._count = min(count, self._total or count)
+        self._bar.update(self._count - self._bar.n)
+        if time.monotonic() - self._logged > _LOG_SECONDS:
+            self._log()
+
+    def close(self) -> None:
+        self._bar.close()
+        self._log()
+
+    def _log(self) -> None:
+        self._logged = time.monotonic()
+        if self._logs:
+            elapsed = self._logged - self._started
+            line = self._bar.format_meter(
+                self._count,
+                self._total,
+                elapsed,
+                0,
+                self._label,
+                unit=" samples",
+                initial=self._start,
+            )
+            print(line, file=sys.stderr, flush=True)
+
+
+class Advice:
+    def __init__(self, folder: Path, idle_cores: int) -> None:
+        self._folder, self._idle_cores = folder, idle_cores
+        self._disk_checked = False
+        self._first: tuple[float, int] | None = None
+
+    def check_disk(self, bytes_to_come: float) -> None:
+        if not self._disk_checked:
+            self._disk_checked = True
+            free = shutil.disk_usage(self._folder).free
+            if bytes_to_come > free:
+                warn(
+                    f"This build needs about {humanfriendly.format_size(int(bytes_to_come))} more, "
+                    f"and the disk of {self._folder} has {humanfriendly.format_size(free)} free. "
+                    "Free some space, lower n, or use another path. If the disk fills, finished "
+                    "samples are kept."
+                )
+
+    def check_pace(self, count: int, target: int) -> None:
+        # Timing starts at the first samples, to leave out set-up and replay.
+        self._first = self._first or (time.monotonic(), count)
+        elapsed, made = time.monotonic() - self._first[0], count - self._first[1]
+        if self._idle_cores and made and elapsed > _SETTLING_SECONDS:
+            left = (target - count) * elapsed / made
+            cores = self._idle_cores + 1
+            if left > _LONG_BUILD_SECONDS:
+                self._idle_cores = 0
+                warn(
+                    f"This ordered source runs on one core and needs about {_roughly(left)} more. "
+                    "If its samples are independent random draws, independent=True would take "
+                    f"about {_roughly(left / cores)} on {cores} cores, and resume without replay."
+                )
+
+
+def _roughly(seconds: float) -> str:
+    return str(humanfriendly.format_timespan(math.ceil(seconds), max_units=2))

@@ -1,0 +1,1 @@
+"""The key: a hash of everything that decides the samples, kept as named ingredients."""

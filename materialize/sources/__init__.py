@@ -1,0 +1,1 @@
+"""What users bring, and how to draw item number i from it reproducibly."""

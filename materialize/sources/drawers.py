@@ -1,0 +1,189 @@
+"""Draws item number i (a sample, or a batch) from each kind of source."""
+
+import abc
+import contextlib
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from materialize.errors import SourceError
+from materialize.sources.history import History
+from materialize.sources.seeding import Seeder
+
+
+class Exhausted(Exception):
+    """An ordered source has no more items."""
+
+
+class Drawer(abc.ABC):
+    # Whether item i can be made without making those before it.
+    splits = True
+    yields_batches = False
+    # Whether an item is only looked up, which no other process would do any faster.
+    in_memory = False
+    # The items in one pass, if known, and whether the source goes on into another.
+    length: int | None = None
+    cycles = False
+    # The item at which a newly started copy is first asked for a sample of its own.
+    first_own_item = 0
+    # True from a (re)start until that sample is drawn. The caller clears it.
+    fresh = True
+
+    @abc.abstractmethod
+    def draw(self, item: int) -> Any: ...
+
+
+class Ordered(Drawer):
+    """Goes forward only, replaying what it has to skip."""
+
+    splits = False
+    fresh = False
+
+    def __init__(self, iterator: Iterator[Any], history: History, start: int) -> None:
+        self._iterator, self._history, self._start = iterator, history, start
+
+    @property
+    def position(self) -> int:
+        return self._history.drawn - self._start
+
+    def draw(self, item: int) -> Any:
+        history = self._history
+        if history.broken or self.position > item + 1:
+            raise SourceError(
+                "This generator object has raised or moved on, and cannot be rewound. Pass a new "
+                "one, or the generator function itself; stored samples are kept."
+            )
+        while self.position <= item:
+            try:
+                history.last = next(self._iterator)
+            except StopIteration:
+                raise Exhausted from None
+            except BaseException:
+                history.broken = True
+                raise
+            history.drawn += 1
+        return history.last
+
+
+class Independent(Drawer):
+    """Keeps one generator alive, and reseeds it from the item's number before each draw.
+
+    A generator's set-up cannot be told from its first sample, so both run under a fixed seed.
+    That sample is item 0, and every other copy of the generator throws it away.
+    """
+
+    first_own_item = 1
+
+    def __init__(
+        self, iterator: Iterator[Any], restart: Callable[[], Iterator[Any]], seeder: Seeder
+    ) -> None:
+        self._iterator, self._restart, self._seeder = iterator, restart, seeder
+        self._started = False
+
+    def draw(self, item: int) -> Any:
+        if item and self._started:
+            self._seeder.reseed("item", item)
+            with contextlib.suppress(StopIteration):
+                return next(self._iterator)
+        if self._started:
+            # One that ends is started again: otherwise its length would grow with the workers.
+            self._seeder.reseed("set-up")
+            self._iterator = self._restart()
+        self._seeder.reseed("item", 0)
+        self._started = self.fresh = True
+        with contextlib.suppress(StopIteration):
+            first = next(self._iterator)
+            if not item:
+                return first
+            self._seeder.reseed("item", item)
+            return next(self._iterator)
+        raise SourceError(
+            "With independent=True a generator must yield more than once. "
+            "Put its body in `while True:`, or use indexed(fn)."
+        )
+
+
+class ByIndex(Drawer):
+    def __init__(self, get: Callable[[int], Any], length: int | None, seeder: Seeder) -> None:
+        self._get, self.length, self._seeder = get, length, seeder
+
+    def draw(self, item: int) -> Any:
+        self._seeder.reseed("item", item)
+        return self._get(item)
+
+
+class Epochs(Drawer):
+    """A Keras `PyDataset` or `Sequence`, taken through its epochs as `fit` would take it."""
+
+    yields_batches = True
+    cycles = True
+
+    def __init__(self, dataset: Any, seeder: Seeder) -> None:
+        self._original, self._seeder = dataset, seeder
+        self._dataset, self._epoch = dataset, -1
+        self.length = _batches_in(dataset)
+        # The items of the current epoch. `on_epoch_end` may change the length.
+        self._begins, self._ends = 0, 0
+
+    def draw(self, item: int) -> Any:
+        if item < self._begins:
+            self._dataset, self._epoch, self._begins, self._ends = self._original, -1, 0, 0
+        while item >= self._ends:
+            self._epoch += 1
+            self._seeder.reseed("epoch", self._epoch)
+            if self._epoch:
+                self._call("on_epoch_end")
+            self._call("on_epoch_begin")
+            length = _batches_in(self._dataset)
+            if length == 0:
+                raise SourceError(f"The source has no batches in epoch {self._epoch}.")
+            self._begins, self._ends = self._ends, self._ends + (length or 2**63)
+        self._seeder.reseed("item", item)
+        return self._dataset[item - self._begins]
+
+    def _call(self, hook: str) -> None:
+        method = getattr(self._dataset, hook, None)
+        if method is None or method.__module__.startswith(("keras.", "tf_keras.")):
+            return
+        if self._dataset is self._original:
+            # The hook works on a copy, so that a later build starts from epoch 0 again.
+            # An object that cannot be copied is left as training would leave it.
+            with contextlib.suppress(TypeError, ValueError):
+                rng = self._seeder.rng
+                self._dataset = copy.deepcopy(self._original, {id(rng): rng})
+        getattr(self._dataset, hook)()
+
+
+def _batches_in(dataset: Any) -> int | None:
+    if hasattr(dataset, "__len__"):
+        return len(dataset)
+    return getattr(dataset, "num_batches", None)
+
+
+class ImageFlow(Drawer):
+    """An `ImageDataGenerator` flow. With a seed of its own, it gives what `next` would."""
+
+    yields_batches = True
+    cycles = True
+    length: int
+
+    def __init__(self, flow: Any, seeder: Seeder) -> None:
+        self._flow, self._seeder = copy.copy(flow), seeder
+        self.length, self._epoch, self._order = len(flow), -1, None
+
+    def draw(self, item: int) -> Any:
+        flow = self._flow
+        epoch, index = divmod(item, self.length)
+        if epoch != self._epoch:
+            self._seeder.reseed("epoch", epoch)
+            if flow.seed is not None:
+                np.random.seed(flow.seed + item - index)
+            flow.on_epoch_end()
+            self._epoch, self._order = epoch, flow.index_array
+        flow.total_batches_seen = item
+        # A seeded flow draws its order and its first batch from one stream, so it must redo both.
+        flow.index_array = None if flow.seed is not None and not index else self._order
+        self._seeder.reseed("item", item)
+        return flow[index]

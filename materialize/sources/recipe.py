@@ -1,0 +1,135 @@
+"""A source with everything that decides its samples: what a worker needs to make them."""
+
+import contextlib
+import traceback
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from materialize.errors import MaterializeError, SampleError, SourceError, UsageError
+from materialize.schema.codec import Encoded, encode
+from materialize.schema.signature import Signature
+from materialize.schema.tree import Unstorable
+from materialize.sources.drawers import (
+    ByIndex,
+    Drawer,
+    Epochs,
+    Exhausted,
+    ImageFlow,
+    Independent,
+    Ordered,
+)
+from materialize.sources.history import History, history_of
+from materialize.sources.kinds import Kind, is_image_flow, kind_of, name_of, wants_rng
+from materialize.sources.seeding import Seeder
+
+
+@dataclass(frozen=True)
+class Recipe:
+    source: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    seed: int
+    independent: bool
+    batched: bool | None
+    signature: Signature | None
+    # Filled in from the key: names that the code mentions, the user's modules that it reaches,
+    # and how many items of a live iterator came before this cache's first.
+    mentions: frozenset[str] = frozenset()
+    modules: frozenset[str] = frozenset()
+    start: int = 0
+
+
+@contextlib.contextmanager
+def _blamed(when: str) -> Iterator[None]:
+    try:
+        yield
+    except MaterializeError:
+        raise
+    except Exception as error:
+        raise _source_error(when, error) from error
+
+
+def _source_error(when: str, error: BaseException) -> SourceError:
+    summary = "".join(traceback.format_exception_only(error)).strip()
+    return SourceError(f"The source raised {when}: {summary}\nFinished samples are kept.")
+
+
+class OpenSource:
+    """One running copy of a source."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe = recipe
+        with _blamed("while starting"):
+            self._seeder = Seeder(recipe.seed, recipe.mentions)
+            self._seeder.reseed("set-up")
+            self.drawer = self._open()
+        self.batched = self.drawer.yields_batches if recipe.batched is None else recipe.batched
+
+    def samples(self, item: int) -> list[Encoded]:
+        """Draws an item. Raises `Exhausted` past the end of an ordered source."""
+        try:
+            return encode(self.drawer.draw(item), self.recipe.signature, self.batched)
+        except Unstorable as problem:
+            raise SampleError(f"Cannot store {self._name(item)}: {problem}") from None
+        except (Exhausted, MaterializeError):
+            raise
+        except (Exception, SystemExit) as error:
+            raise _source_error(f"at {self._name(item)}", error) from error
+
+    def _name(self, item: int) -> str:
+        return f"{'batch' if self.batched else 'sample'} {item}"
+
+    def _call(self) -> Any:
+        source, args, kwargs = self.recipe.source, self.recipe.args, self.recipe.kwargs
+        if not kind_of(source).is_called:
+            return source
+        if wants_rng(source, args, kwargs):
+            kwargs = {**kwargs, "rng": self._seeder.rng}
+        return source(*args, **kwargs)
+
+    def _open(self) -> Drawer:
+        recipe, seeder = self.recipe, self._seeder
+        opened = self._call()
+        kind = _kind_returned(recipe.source, opened)
+        if kind is Kind.KERAS:
+            return (ImageFlow if is_image_flow(opened) else Epochs)(opened, seeder)
+        if kind is Kind.SEQUENCE:
+            drawer = ByIndex(opened.__getitem__, len(opened), seeder)
+            drawer.in_memory = isinstance(opened, list | tuple | range | np.ndarray)
+            return drawer
+        if kind is Kind.INDEXED:
+            args, kwargs = (recipe.args, recipe.kwargs) if opened is recipe.source else ((), {})
+            takes_rng = wants_rng(opened.fn, (0, *args), kwargs)
+
+            def get(index: int) -> Any:
+                if not takes_rng:
+                    return opened.fn(index, *args, **kwargs)
+                # A new generator, since `rng.spawn` ignores a reseeding in place.
+                rng = np.random.default_rng(seeder.rng.bit_generator.random_raw(2))
+                return opened.fn(index, *args, **kwargs, rng=rng)
+
+            return ByIndex(get, opened.length, seeder)
+        if recipe.independent:
+            # The first start uses what was just opened, so that set-up is not paid twice.
+            return Independent(iter(opened), lambda: iter(self._call()), seeder)
+        if kind is Kind.ITERATOR and opened is recipe.source:
+            history = history_of(opened)
+            # With the same seed again, a generator that goes on would repeat its first samples.
+            seeder.reseed("set-up", history.drawn)
+            return Ordered(opened, history, recipe.start)
+        return Ordered(iter(opened), History(), 0)
+
+
+def _kind_returned(source: Any, opened: Any) -> Kind:
+    with contextlib.suppress(UsageError):
+        kind = kind_of(opened)
+        # A function that returns one sample would otherwise have its fields taken for samples.
+        if not kind.is_called and (opened is source or not isinstance(opened, tuple)):
+            return kind
+    raise UsageError(
+        f"{name_of(source)}() returned a {type(opened).__name__}, not a source of samples. "
+        "Make it yield samples; if it makes one sample, pass indexed(lambda i: ...)."
+    )

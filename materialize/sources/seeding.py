@@ -1,0 +1,80 @@
+"""Seeds every random generator that a source may draw from, and puts the caller's back."""
+
+import contextlib
+import hashlib
+import importlib
+import random
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+_TF_CONTEXT = "tensorflow.python.eager.context"
+_TF_GENERATORS = "tensorflow.python.ops.stateful_random_ops"
+_KERAS_STATE = "keras.src.backend.common.global_state"
+_KERAS_SEEDS = ("global_seed_generator", "global_random_seed")
+# Names in a source's code that say which generators will come to exist as it runs.
+LAZY_LIBRARIES = ("tensorflow", "keras")
+TF_GLOBAL_GENERATOR = "get_global_generator"
+
+
+class Seeder:
+    """`rng` is the generator that a source's `rng` parameter gets. It is reseeded in place."""
+
+    def __init__(self, seed: int, mentions: frozenset[str]) -> None:
+        self._seed = seed
+        self.rng = np.random.default_rng(seed)
+        self._uses_tf_generator = TF_GLOBAL_GENERATOR in mentions
+        for library in mentions.intersection(LAZY_LIBRARIES):
+            with contextlib.suppress(ImportError):
+                importlib.import_module(library)
+
+    def reseed(self, purpose: str, index: int = 0) -> None:
+        # Wide seeds: with 32 bits, two of 100,000 samples would probably be copies.
+        digest = hashlib.blake2b(f"{self._seed} {purpose} {index}".encode()).digest()
+        python, state, tensorflow = (int.from_bytes(digest[i : i + 16], "big") for i in (0, 16, 32))
+        random.seed(python)
+        np.random.seed(np.frombuffer(digest[48:], "<u4"))
+        self.rng.bit_generator.state = {
+            "bit_generator": "PCG64",
+            "state": {"state": state, "inc": python | 1},
+            "has_uint32": 0,
+            "uinteger": 0,
+        }
+        if context := sys.modules.get(_TF_CONTEXT):
+            # tf.random.set_seed would also reset the state of traced ops, and a tf.function
+            # would then draw the same numbers for every sample.
+            eager = context.context()
+            eager._seed, eager._rng = tensorflow % (2**31 - 1), random.Random(tensorflow)
+            if self._uses_tf_generator:
+                generator = sys.modules[_TF_GENERATORS].get_global_generator()
+                generator.reset_from_seed(tensorflow % 2**63)
+        if keras := sys.modules.get(_KERAS_STATE):
+            # Keras then seeds itself from Python's generator.
+            for name in _KERAS_SEEDS:
+                keras.set_global_attribute(name, None)
+
+
+@contextlib.contextmanager
+def random_state_kept() -> Iterator[None]:
+    python, numpy = random.getstate(), np.random.get_state(legacy=False)
+    seed, rng, generator = None, None, None
+    if context := sys.modules.get(_TF_CONTEXT):
+        seed, rng = context.context()._seed, getattr(context.context(), "_rng", None)
+        generators: Any = sys.modules[_TF_GENERATORS]
+        generator, generators.global_generator = generators.global_generator, None
+    keras = sys.modules.get(_KERAS_STATE)
+    keras_seeds = [keras and keras.get_global_attribute(name) for name in _KERAS_SEEDS]
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        if context := sys.modules.get(_TF_CONTEXT):
+            context.context()._seed, context.context()._rng = seed, rng
+            generators = sys.modules[_TF_GENERATORS]
+            generators.global_generator = generator
+        if keras := sys.modules.get(_KERAS_STATE):
+            for name, value in zip(_KERAS_SEEDS, keras_seeds, strict=True):
+                keras.set_global_attribute(name, value)
