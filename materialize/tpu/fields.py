@@ -19,7 +19,7 @@ _TPU_DTYPES = frozenset(
     | {f"float8_{form}" for form in ("e4m3fn", "e5m2", "e4m3fnuz", "e4m3b11fnuz", "e5m2fnuz")}
 )
 _NARROWER = {"float64": "float32", "complex128": "complex64"}
-_BARE_TENSOR = "element"
+_BARE_TENSOR = "value"
 _EXAMPLE_SIZE = 100
 
 # XLA compiles a program for one set of input shapes.

@@ -14,7 +14,7 @@ class TpuProblem:
 
     Attributes:
         kind: The rule that found it.
-        where: A stage such as `"map(augment)"`, a field such as `"1.boxes"`, `"element"` for an
+        where: A stage such as `"map(augment)"`, a field such as `"1.boxes"`, `"value"` for an
             element that is one bare tensor, or `"dataset"` for the whole.
         message: What is wrong, and why it matters.
         fix: What to change.

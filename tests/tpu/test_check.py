@@ -214,7 +214,7 @@ def test_batch_and_inner_dimensions_are_told_apart():
 
 def test_leading_dimension_of_unknown_origin_gets_both_fixes():
     problem = only(Dataset.range(4).map(tf.range), "dynamic_shape")
-    assert problem.where == "element"
+    assert problem.where == "value"
     assert "pad_to" in problem.fix
     assert "drop_remainder=True" in problem.fix
 
@@ -249,7 +249,7 @@ def test_dtypes(dtype, ok):
 def test_named_tuples_and_nested_datasets():
     pair = collections.namedtuple("Pair", "left right")
     assert found(Dataset.from_tensors(pair(1, "a"))) == [("dtype", "right")]
-    assert found(Dataset.range(4).window(2)) == [("dtype", "element")]
+    assert found(Dataset.range(4).window(2)) == [("dtype", "value")]
 
 
 def test_unknown_length_and_its_fix():

@@ -1,0 +1,96 @@
+"""The calls that take a source and return when its samples are on disk."""
+
+import inspect
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from materialize.building.builder import ensure
+from materialize.building.request import OnStale, make_request
+from materialize.cache import Cache, mark_used
+from materialize.errors import warn
+from materialize.serving.options import Fields, PadTo, read_options
+from materialize.storage.manifest import Format
+from materialize.storage.stores import PathLike, open_store
+
+if TYPE_CHECKING:
+    import tensorflow as tf
+
+_READ_OPTIONS = tuple(inspect.signature(read_options).parameters)
+
+
+def build(
+    source: Any,
+    n: int | None,
+    path: PathLike | None = None,
+    *,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    format: Format | None = None,
+    seed: int = 0,
+    independent: bool = False,
+    workers: int | None = None,
+    batched: bool | None = None,
+    signature: Any = None,
+    version: str | int | None = None,
+    depends_on: PathLike | Iterable[PathLike] | None = None,
+    on_stale: OnStale = "error",
+    progress: bool | None = None,
+    shard_size: int | str | None = None,
+) -> Cache:
+    """Makes sure that the first `n` samples of `source` are on disk, and opens them.
+
+    On a hit the source does not run. A build that was cut short goes on where it stopped, and a
+    cache from another source raises `StaleCacheError`. docs/api.md describes the options.
+
+        cache = build(random_crops, 10_000, "cache/crops", independent=True)
+    """
+    request = make_request(**locals())
+    store, manifest = open_store(request.url), ensure(request)
+    mark_used(store)
+    if request.n is not None and manifest.count < request.n:
+        warn(f"The source ended after {manifest.count:,} samples, short of n={request.n:,}.")
+    one_pass = None if manifest.replaced else manifest.total
+    return Cache(store, manifest, request.n or one_pass)
+
+
+def materialize(
+    source: Any,
+    n: int | None,
+    path: PathLike | None = None,
+    *,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    format: Format | None = None,
+    seed: int = 0,
+    independent: bool = False,
+    workers: int | None = None,
+    batched: bool | None = None,
+    signature: Any = None,
+    version: str | int | None = None,
+    depends_on: PathLike | Iterable[PathLike] | None = None,
+    on_stale: OnStale = "error",
+    progress: bool | None = None,
+    shard_size: int | str | None = None,
+    batch_size: int | None = None,
+    drop_remainder: bool = False,
+    shuffle: bool = False,
+    shuffle_seed: int | None = None,
+    epochs: int | None = 1,
+    shard: "tuple[int, int] | tf.distribute.InputContext | None" = None,
+    start: int = 0,
+    in_memory: bool = False,
+    fields: Fields | None = None,
+    pad_to: PadTo | None = None,
+    pad_value: float = 0,
+) -> "tf.data.Dataset":
+    """Freezes the first `n` samples of `source` on disk, and serves them as a pure graph.
+
+    It is `build(...).dataset(...)`, and takes the options of both.
+
+        ds = materialize(random_crops, 10_000, "cache/crops", batch_size=64, shuffle=True)
+    """
+    building = dict(locals())
+    reading = {name: building.pop(name) for name in _READ_OPTIONS}
+    # A typing mistake should not wait behind hours of building.
+    read_options(**reading)
+    return build(**building).dataset(**reading)

@@ -1,0 +1,58 @@
+"""Chooses the reader for a cache, and gives its dataset a length and distribution options."""
+
+import functools
+from typing import Any
+
+import tensorflow as tf
+
+from materialize.schema.fields import Schema
+from materialize.serving.embedded import embed
+from materialize.serving.mapped import map_span, read_mapped
+from materialize.serving.options import ReadOptions
+from materialize.serving.order import Plan, seed_for_each_iteration
+from materialize.serving.remote import read_remote
+from materialize.serving.selection import Selection
+from materialize.storage.block import Span, sample_bytes
+from materialize.storage.locks import Pin
+from materialize.storage.stores import LocalStore
+
+
+def element_spec(schema: Schema) -> Any:
+    return schema.tree.pack(tf.TensorSpec(field.shape, field.dtype) for field in schema.fields)
+
+
+def serve(schema: Schema, spans: list[Span], options: ReadOptions) -> tf.data.Dataset:
+    selection, size = Selection(schema, options), sample_bytes(spans)
+    plan = Plan(options, sum(span.rows for span in spans))
+    is_local = isinstance(spans[0].store, LocalStore)
+    embedded = embed(selection, spans, schema) if options.in_memory else None
+
+    def iteration(seed: tf.Tensor) -> tf.data.Dataset:
+        if embedded:
+            return read_mapped(
+                selection, spans, lambda s: embedded[s.block.table], plan, seed, size
+            )
+        if is_local:
+            return read_mapped(
+                selection, spans, functools.partial(map_span, selection), plan, seed, size
+            )
+        return read_remote(selection, spans, plan, seed, size)
+
+    dataset = finish(iteration, options, plan.cardinality)
+    if is_local and not embedded:
+        # Datasets made from this one keep it alive, and the pin with it.
+        dataset._materialize_pin = Pin(spans)
+    return dataset
+
+
+def finish(iteration: Any, options: ReadOptions, cardinality: int) -> tf.data.Dataset:
+    # AutoGraph has nothing to convert here, and would take most of a second to find that out.
+    dataset = seed_for_each_iteration(options).flat_map(
+        tf.autograph.experimental.do_not_convert(iteration)
+    )
+    dataset = dataset.apply(tf.data.experimental.assert_cardinality(cardinality))
+    settings, policy = tf.data.Options(), tf.data.experimental.AutoShardPolicy
+    settings.experimental_distribute.auto_shard_policy = (
+        policy.OFF if options.shard else policy.DATA
+    )
+    return dataset.with_options(settings)

@@ -1,0 +1,105 @@
+"""Turns raw rows into the elements that the user sees: dense, ragged or padded."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from materialize.serving.options import ReadOptions
+from materialize.serving.rows import Raw, from_bytes, require
+from materialize.serving.selection import Selection, Served
+
+
+def batch_of(selection: Selection, raw: Raw, options: ReadOptions) -> Any:
+    size = options.batch_size if options.drop_remainder else None
+    pairs = zip(selection.fields, raw, strict=True)
+    return selection.tree.pack(
+        _batched(s, values, size, selection.pad_value) for s, values in pairs
+    )
+
+
+def samples_of(selection: Selection, raw_batches: tf.data.Dataset) -> tf.data.Dataset:
+    """Serves single samples. A step for each costs more than the reading, so only where needed."""
+    if all(served.field.row_bytes and not served.pad_to for served in selection.fields):
+        return raw_batches.map(lambda *raw: selection.tree.pack(raw)).unbatch()
+
+    def sample(*raw: Any) -> Any:
+        pairs = zip(selection.fields, raw, strict=True)
+        return selection.tree.pack(_single(s, value, selection.pad_value) for s, value in pairs)
+
+    return raw_batches.unbatch().map(sample)
+
+
+def _flat(served: Served, strings: tf.Tensor, shapes: tf.Tensor) -> tf.Tensor:
+    """All the items of these samples, one after another."""
+    if served.field.dtype != "string":
+        return from_bytes(tf.strings.reduce_join(strings), served.field.dtype)
+    tail = 8 * tf.reduce_prod(shapes, 1)
+    body = tf.cast(tf.strings.length(strings), tf.int64) - tail
+    lengths = from_bytes(tf.strings.reduce_join(tf.strings.substr(strings, body, tail)), "int64")
+    text = tf.strings.reduce_join(tf.strings.substr(strings, tf.zeros_like(body), body))
+    return tf.strings.substr(text, tf.cumsum(lengths, exclusive=True), lengths)
+
+
+def _single(served: Served, value: Any, pad_value: float) -> tf.Tensor:
+    if not served.field.row_bytes:
+        value, shape = value
+        if served.field.shape:
+            value = tf.reshape(_flat(served, value[None], shape[None]), shape)
+    value = tf.ensure_shape(value, served.field.shape)
+    if not served.pad_to:
+        return value
+    return _padded(served, value[None], tf.shape(value, tf.int64)[None], 1, pad_value)[0]
+
+
+def _batched(served: Served, values: Any, size: int | None, pad_value: float) -> Any:
+    shape = served.field.shape
+    if served.field.row_bytes:
+        values, shapes = tf.ensure_shape(values, (size, *shape)), tf.constant([shape], tf.int64)
+    else:
+        values, shapes = (
+            tf.ensure_shape(values[0], [size]),
+            tf.ensure_shape(values[1], [size, None]),
+        )
+        if shape:
+            values = _shaped(served, _flat(served, values, shapes), shapes, size)
+    return _padded(served, values, shapes, size, pad_value) if served.pad_to else values
+
+
+def _shaped(served: Served, flat: tf.Tensor, shapes: tf.Tensor, size: int | None) -> Any:
+    """Ragged up to the last dimension that varies, as `Dataset.ragged_batch` would give."""
+    shape = served.field.shape
+    depth = max((axis + 1 for axis, length in enumerate(shape) if length is None), default=0)
+    counts = [tf.reduce_prod(shapes[:, :axis], 1) for axis in range(depth + 1)]
+    values = tf.reshape(flat, [tf.reduce_sum(counts[-1]), *shape[depth:]])
+    values = tf.ensure_shape(values, (None if depth else size, *shape[depth:]))
+    for axis in reversed(range(depth)):
+        if shape[axis] is None:
+            lengths = tf.repeat(shapes[:, axis], counts[axis]) if axis else shapes[:, 0]
+            values = tf.RaggedTensor.from_row_lengths(values, lengths, validate=False)
+        else:
+            rows = size if size and not axis else tf.reduce_sum(counts[axis])
+            values = tf.RaggedTensor.from_uniform_row_length(values, shape[axis], rows, False)
+    return values
+
+
+def _padded(
+    served: Served, values: Any, shapes: tf.Tensor, size: int | None, pad_value: float
+) -> tf.Tensor:
+    assert served.pad_to
+    if not isinstance(values, tf.RaggedTensor):
+        values = tf.RaggedTensor.from_tensor(values)
+    dtype, largest = values.dtype, tf.reduce_max(shapes, 0)
+    filler = (
+        tf.constant("")
+        if dtype == tf.string
+        else tf.cast(tf.constant(pad_value, tf.float64), dtype)
+    )
+    with require(
+        tf.reduce_all(largest <= served.pad_to),
+        f"Field {served.name!r} does not fit in pad_to={served.pad_to}. Raise it to at least",
+        largest,
+    ):
+        filler = tf.identity(filler)
+    return tf.ensure_shape(
+        values.to_tensor(filler, shape=(None, *served.pad_to)), (size, *served.pad_to)
+    )

@@ -1,0 +1,73 @@
+"""Reads local shards through memory maps, or constants that stand in for them, in any order."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from materialize.serving.elements import batch_of, samples_of
+from materialize.serving.mapping import map_file
+from materialize.serving.order import Plan, permutation
+from materialize.serving.rows import Mapped, Raw, open_files, take_rows
+from materialize.serving.selection import Selection
+from materialize.storage.block import Span
+
+# Unbatched samples are read this many at a time.
+_GULP_BYTES = 2 << 20
+_GULP_ROWS = 512
+
+
+def map_span(selection: Selection, span: Span) -> Mapped:
+    block = span.block
+    names = (block.table, *block.fields)
+
+    def opener(slot: int, dtype: tf.DType, shape: tuple[int, ...], row_bytes: int) -> tf.Tensor:
+        rows = block.files[names[slot]].size // row_bytes
+        return map_file(span.url(names[slot]), dtype, (rows, *shape))
+
+    urls = [span.url(names[slot]) for slot in (0, *(s.index + 1 for s in selection.fields))]
+    table_row = block.table_offset // selection.columns.row_bytes
+    return Mapped(open_files(selection, opener), urls, block.salt, table_row)
+
+
+def read_mapped(
+    selection: Selection,
+    spans: list[Span],
+    open_span: Callable[[Span], Mapped],
+    plan: Plan,
+    seed: tf.Tensor,
+    size: int,
+) -> tf.data.Dataset:
+    """All the epochs of one iteration. `size` is that of an average sample."""
+    options = plan.options
+    # Mapped once for the iteration, so it finishes even if the files are replaced meanwhile.
+    blocks = [open_span(span) for span in spans]
+    ends = np.cumsum([span.rows for span in spans])
+    shifts = np.array([span.high for span in spans]) - ends
+    step = options.batch_size or int(np.clip(_GULP_BYTES // size, 1, _GULP_ROWS))
+
+    def indices(seed: tf.Tensor, skipped: tf.Tensor) -> tf.data.Dataset:
+        shuffled = permutation(plan.count, seed) if options.shuffle else tf.identity
+
+        def samples(first: tf.Tensor) -> tf.Tensor:
+            own = tf.range(first, tf.minimum(first + step, plan.per_host))
+            return shuffled(own * options.hosts + options.host)
+
+        return tf.data.Dataset.range(skipped, plan.per_host, step).map(samples)
+
+    def read(samples: tf.Tensor) -> Raw:
+        if len(blocks) == 1:
+            return take_rows(selection, blocks, None, samples + shifts[0])
+        which = tf.searchsorted(ends, samples, "right")
+        return take_rows(selection, blocks, which, samples + tf.gather(shifts, which))
+
+    def read_batch(samples: tf.Tensor) -> Any:
+        return batch_of(selection, read(samples), options)
+
+    elements = plan.each_epoch(seed, indices).map(
+        read_batch if options.batch_size else read,
+        num_parallel_calls=tf.data.AUTOTUNE,
+        deterministic=True,
+    )
+    return elements if options.batch_size else samples_of(selection, elements)

@@ -1,0 +1,103 @@
+"""Opens files inside a graph: mapped into memory, or a range of bytes at a time.
+
+TensorFlow's ops for both take the file's name and size as attributes, fixed when the graph is
+built. For what is known only as the graph runs, a graph of that one op is encoded on the spot and
+run by `DatasetFromGraph`. Only a name and numbers go into it, never a graph from the cache.
+"""
+
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.core.framework.attr_value_pb2 import AttrValue
+from tensorflow.core.framework.graph_pb2 import GraphDef
+
+
+def map_file(path: str, dtype: tf.DType, shape: tuple[int, ...]) -> tf.Tensor:
+    """The start of a file as a tensor. Call it in a dataset's function, never eagerly."""
+    # The node's name is all that a "wrong length" error says of the file.
+    name = path.rsplit("/", 1)[-1]
+    tensor = tf.raw_ops.ImmutableConst(dtype=dtype, shape=shape, memory_region_name=path, name=name)
+    # Constant folding skips nodes with this private attribute. It would copy the whole file.
+    tensor.op._set_attr("_scoped_allocator", AttrValue(list=AttrValue.ListValue(i=[])))
+    return tensor
+
+
+def map_file_named_later(
+    path: tf.Tensor, dtype: tf.DType, rows: tf.Tensor, row_shape: tuple[int, ...]
+) -> tf.Tensor:
+    first = _message("TensorShapeProto", dim=_message("TensorShapeProto.Dim", size=rows))
+    # Joining two messages merges them.
+    shape = tf.strings.join([first, tf.TensorShape(row_shape).as_proto().SerializeToString()])
+    node = _node(
+        "value",
+        "ImmutableConst",
+        dtype=_type(dtype).SerializeToString(),
+        shape=_message("AttrValue", shape=shape),
+        memory_region_name=_message("AttrValue", s=path),
+    )
+    return tf.ensure_shape(_run(GraphDef(), [node], "value", dtype), (None, *row_shape))
+
+
+def read_range(path: tf.Tensor, start: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
+    """Reads from any of TensorFlow's file systems. Unlike the dataset op, this reader seeks."""
+
+    def read() -> tf.Tensor:
+        graph, strings = GraphDef(), _types(tf.string)
+        graph.node.add(name="queue", op="FIFOQueueV2", attr={"component_types": strings})
+        graph.node.add(
+            name="put", op="QueueEnqueueV2", input=["queue", "path"], attr={"Tcomponents": strings}
+        )
+        graph.node.add(name="close", op="QueueCloseV2", input=["queue", "^put"])
+        graph.node.add(name="read", op="ReaderReadV2", input=["reader", "queue", "^close"])
+        text = _message("TensorProto", dtype=tf.string.as_datatype_enum, string_val=path)
+        nodes = [
+            _node(
+                "reader",
+                "FixedLengthRecordReaderV2",
+                header_bytes=_message("AttrValue", i=start),
+                record_bytes=_message("AttrValue", i=size),
+            ),
+            _node(
+                "path",
+                "Const",
+                dtype=_type(tf.string).SerializeToString(),
+                value=_message("AttrValue", tensor=text),
+            ),
+        ]
+        return tf.reshape(_run(graph, nodes, "read:1", tf.string), ())
+
+    return tf.cond(size > 0, read, lambda: tf.constant(b""))
+
+
+def _type(dtype: tf.DType) -> AttrValue:
+    return AttrValue(type=dtype.as_datatype_enum)
+
+
+def _types(dtype: tf.DType) -> AttrValue:
+    return AttrValue(list=AttrValue.ListValue(type=[dtype.as_datatype_enum]))
+
+
+def _message(kind: str, **fields: Any) -> tf.Tensor:
+    values = [tf.reshape(value, (1, -1)) for value in fields.values()]
+    sizes = [[value.shape[1] for value in values]]
+    return tf.io.encode_proto(sizes, values, list(fields), f"tensorflow.{kind}")[0]
+
+
+def _node(name: str, op: str, **attrs: Any) -> tf.Tensor:
+    entries = [_message("NodeDef.AttrEntry", key=key, value=value) for key, value in attrs.items()]
+    return _message("NodeDef", name=name, op=op, attr=tf.stack(entries))
+
+
+def _run(graph: GraphDef, nodes: list[tf.Tensor], output: str, dtype: tf.DType) -> tf.Tensor:
+    any_shape = AttrValue(list=AttrValue.ListValue(shape=[tf.TensorShape(None).as_proto()]))
+    attrs = {"Toutput_types": _types(dtype), "output_shapes": any_shape}
+    graph.node.add(name="dataset", op="TensorDataset", input=[output], attr=attrs)
+    attrs = {"T": _type(tf.variant), "index": AttrValue(i=0)}
+    graph.node.add(name="result", op="_Retval", input=["dataset"], attr=attrs)
+    encoded = tf.strings.join(
+        [_message("GraphDef", node=tf.stack(nodes)), graph.SerializeToString()]
+    )
+    dataset = tf.raw_ops.DatasetFromGraph(graph_def=encoded)
+    return tf.raw_ops.DatasetToSingleElement(
+        dataset=dataset, output_types=[dtype], output_shapes=[None]
+    )[0]

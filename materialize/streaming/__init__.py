@@ -1,0 +1,1 @@
+"""Training while a cache fills or refreshes."""

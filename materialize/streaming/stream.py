@@ -1,0 +1,212 @@
+"""A build in the background, with a dataset that takes in its samples as they land."""
+
+import atexit
+import contextlib
+import threading
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from materialize.building.builder import check_not_stale, find_hit
+from materialize.building.request import OnStale, Request, make_request
+from materialize.cache import Cache, load
+from materialize.errors import MaterializeError, UsageError
+from materialize.serving.options import Fields, PadTo
+from materialize.storage.block import cut
+from materialize.storage.manifest import Format
+from materialize.storage.status import Status, overrule_status, read_status
+from materialize.storage.stores import PathLike
+from materialize.streaming import background
+from materialize.streaming.following import (
+    PATIENCE_SECONDS,
+    check_min_samples,
+    live_dataset,
+    live_options,
+    local_folder,
+)
+
+if TYPE_CHECKING:
+    import tensorflow as tf
+
+_JOIN_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class StreamStats:
+    """`made` counts this stream's new samples, and `rate` is that per second.
+
+    `available` is how many a dataset draws from now, and `age` the seconds since the oldest of
+    them was stored.
+    """
+
+    made: int
+    rate: float
+    available: int
+    age: float
+    running: bool
+
+
+class Stream:
+    """Get one from `stream`. Close it, or use it in a `with` block, to stop the build."""
+
+    def __init__(self, request: Request, min_samples: int | None) -> None:
+        self._request, self._min_samples = request, min_samples
+        self._folder = local_folder(request.url)
+        self._failure: Exception | None = None
+        self._failure_seen = False
+        self._started = self._ended = time.time()
+        self._builder: background.Background | None = None
+        self._thread = threading.Thread(target=self._watch, daemon=True)
+        self._hit = find_hit(request, self._folder)
+        self._stored_before = 0
+        if not self._hit:
+            check_not_stale(request, self._folder)
+            self._stored_before = self._folder.samples_of(request.key.digest)
+            self._builder = background.start(request)
+            self._thread.start()
+            atexit.register(self._stop)
+
+    @property
+    def path(self) -> Path:
+        return self._folder.path
+
+    def dataset(
+        self,
+        *,
+        batch_size: int | None = None,
+        drop_remainder: bool = True,
+        shuffle: bool = True,
+        shuffle_seed: int | None = None,
+        shard: "tuple[int, int] | tf.distribute.InputContext | None" = None,
+        fields: Fields | None = None,
+        pad_to: PadTo | None = None,
+        pad_value: float = 0,
+    ) -> "tf.data.Dataset":
+        """An endless, well-mixed, pure-graph dataset. Returns once `min_samples` are committed."""
+        options = live_options(**{k: v for k, v in locals().items() if k != "self"})
+        if self._hit and self._hit.schema:
+            from materialize.serving.dataset import serve
+
+            spans = cut(self._hit.spans(self._folder), 0, self._wanted())
+            if sum(span.rows for span in spans) >= (batch_size or 1) * options.hosts:
+                return serve(self._hit.schema, spans, options)
+
+        def while_waiting(status: Status | None) -> bool:
+            # What an earlier build left there may be stale, so wait for this one's own word.
+            while self._thread.is_alive() and not self._is_current(status):
+                time.sleep(0.05)
+                status = read_status(self._folder)
+            running = self._thread.is_alive()
+            self._raise_failure()
+            return running
+
+        while_waiting(None)
+        return live_dataset(
+            self._folder, options, self._min_samples, PATIENCE_SECONDS, while_waiting
+        )
+
+    def stats(self) -> StreamStats:
+        """How the build is going. Raises its error, if it has failed."""
+        running = self._thread.is_alive()
+        self._raise_failure()
+        status = read_status(self._folder)
+        if status is None or (running and not self._is_current(status)):
+            return StreamStats(0, 0.0, 0, 0.0, running)
+        made = 0 if self._hit else max(status.first + status.available - self._stored_before, 0)
+        seconds = (time.time() if running else self._ended) - self._started
+        available = min(status.available, self._wanted())
+        return StreamStats(
+            made, made / max(seconds, 1e-9), available, time.time() - status.oldest, running
+        )
+
+    def wait(self) -> Cache:
+        """Waits for the build to end, and returns the cache that `build` would have."""
+        if self._request.refresh and self._thread.is_alive():
+            raise UsageError("A refreshing stream has no end. Call close(), then load().")
+        if self._builder:
+            self._thread.join()
+        self._raise_failure()
+        return Cache(self._folder, load(self.path)._manifest, self._wanted())
+
+    def close(self) -> None:
+        """Stops the build and keeps what it made. Raises its error, if nobody has seen it yet."""
+        self._stop()
+        if not self._failure_seen:
+            self._raise_failure()
+
+    def __enter__(self) -> "Stream":
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        self._stop() if kind else self.close()
+
+    def _wanted(self) -> int:
+        return self._request.n or (self._hit and self._hit.total) or 2**62
+
+    def _is_current(self, status: Status | None) -> bool:
+        if status is None or status.time < self._started:
+            return False
+        return status.key == self._request.key.digest or self._request.on_stale == "reuse"
+
+    def _watch(self) -> None:
+        assert self._builder
+        try:
+            self._builder.run()
+        except Exception as error:
+            self._failure = error
+        self._ended = time.time()
+        # A builder that was killed left "running" behind, and the graph knows nothing else.
+        with contextlib.suppress(OSError, MaterializeError):
+            overrule_status(
+                self._folder, "failed" if self._failure else "stopped", str(self._failure or "")
+            )
+
+    def _stop(self) -> None:
+        atexit.unregister(self._stop)
+        if self._builder and self._thread.is_alive():
+            self._builder.stop()
+            self._thread.join(_JOIN_SECONDS)
+
+    def _raise_failure(self) -> None:
+        if self._failure:
+            self._failure_seen = True
+            raise self._failure
+
+
+def stream(
+    source: Any,
+    n: int | None,
+    path: PathLike | None = None,
+    *,
+    refresh: bool = False,
+    min_samples: int | None = None,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    format: Format | None = None,
+    seed: int = 0,
+    independent: bool = False,
+    workers: int | None = None,
+    batched: bool | None = None,
+    signature: Any = None,
+    version: str | int | None = None,
+    depends_on: PathLike | Iterable[PathLike] | None = None,
+    on_stale: OnStale = "error",
+    progress: bool | None = None,
+    shard_size: int | str | None = None,
+) -> Stream:
+    """Starts `build` in the background, so that training can begin on the first samples.
+
+    With `refresh=True` it goes on past `n`, and new samples replace the oldest.
+
+        with stream(random_crops, 10_000, "cache/crops", independent=True, refresh=True) as live:
+            model.fit(live.dataset(batch_size=64), steps_per_epoch=150, epochs=20)
+    """
+    options = dict(locals())
+    min_samples = check_min_samples(options.pop("min_samples"))
+    # The trainer has a progress bar of its own.
+    request = make_request(**{**options, "progress": progress or False})
+    if min_samples and request.n and min_samples > request.n:
+        raise UsageError(f"min_samples={min_samples} would never be reached with n={request.n}.")
+    return Stream(request, min_samples)
