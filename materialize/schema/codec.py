@@ -6,6 +6,8 @@ joined, followed by their lengths as int64.
 
 import functools
 import math
+import numbers
+import operator
 import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -14,11 +16,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from materialize.limits import BATCH_BITS, MAX_RANK, MAX_SAMPLE_BYTES
-from materialize.schema.fields import DTYPES, Field, Schema, numpy_dtype
+from materialize.schema.fields import DTYPES, MAX_DIMENSION, Field, Schema, numpy_dtype
 from materialize.schema.signature import Signature, Spec
-from materialize.schema.tree import Tree, Unstorable, flatten, flatten_like
-
-_TEXT = (str, bytes, bytearray, os.PathLike)
+from materialize.schema.tree import TEXT, Tree, Unstorable, flatten, flatten_like
 
 
 class Encoded(NamedTuple):
@@ -45,7 +45,7 @@ def encode(drawn: Any, signature: Signature | None, batched: bool) -> list[Encod
     for index, leaf in enumerate(leaves):
         try:
             # An object array is a batch of values of different shapes: each is converted later.
-            batches.append(leaf if isinstance(leaf, np.ndarray) else _as_array(leaf))
+            batches.append(leaf if type(leaf) is np.ndarray else _as_array(leaf))
         except Unstorable as problem:
             raise _in_field(tree, index, problem) from None
     lengths = [len(batch) if batch.ndim else None for batch in batches]
@@ -71,7 +71,7 @@ def _encode_sample(tree: Tree, leaves: Sequence[Any], specs: Sequence[Spec | Non
     for index, (leaf, spec) in enumerate(zip(leaves, specs, strict=True)):
         try:
             array = _as_array(leaf)
-            if array.nbytes > room or array.ndim > MAX_RANK:
+            if array.nbytes > room or array.ndim > MAX_RANK or _is_empty_but_vast(array):
                 raise _too_large(array)
             if spec:
                 field, array = spec.conform(array)
@@ -94,6 +94,10 @@ def _encode_sample(tree: Tree, leaves: Sequence[Any], specs: Sequence[Spec | Non
     return Encoded(Schema(tree, tuple(fields)), shapes, values)
 
 
+def _is_empty_but_vast(array: NDArray[Any]) -> bool:
+    return not array.size and max(array.shape) > MAX_DIMENSION
+
+
 def _too_large(array: NDArray[Any]) -> Unstorable:
     return Unstorable(
         f"of shape {array.shape} is past the limit of {MAX_SAMPLE_BYTES >> 30} GiB a sample and "
@@ -110,7 +114,7 @@ def _as_array(leaf: Any) -> NDArray[Any]:
     """Returns native numbers, or an object array of bytes."""
     if type(leaf) is np.ndarray:
         array = leaf
-    elif isinstance(leaf, _TEXT):
+    elif isinstance(leaf, TEXT):
         return np.array(_as_bytes(leaf), object)
     elif any(word in type(leaf).__name__ for word in ("Ragged", "Sparse", "Masked")):
         raise Unstorable(
@@ -125,22 +129,56 @@ def _as_array(leaf: Any) -> NDArray[Any]:
                 array = np.array(leaf, object)
         except (ValueError, TypeError, RuntimeError) as error:
             raise Unstorable(f"is not an array ({error}). Yield a rectangular one.") from None
+        if array.dtype.kind in "fc" and isinstance(leaf, list | tuple):
+            _refuse_rounded_ints(leaf, array)
     if array.dtype.kind in "OSUT":
-        return np.array([_as_bytes(item) for item in array.flat], object).reshape(array.shape)
+        return _from_objects(array)
+    if array.dtype.kind == "b":
+        # PIL's one-bit images hold 255 for true, which TensorFlow would cast to 255.
+        return np.asarray(array.view(np.uint8) != 0)
     if _dtype_name(array.dtype) not in DTYPES:
         raise Unstorable(f"is {array.dtype}. Convert it to one of {sorted(DTYPES)}.")
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
+def _refuse_rounded_ints(items: Sequence[Any], array: NDArray[Any]) -> None:
+    """NumPy turns ints to floats if they are mixed with floats, or if no int type holds all."""
+    for at in np.argwhere(abs(array) >= np.float64(2**53)):
+        item = functools.reduce(operator.getitem, at.tolist(), items)
+        if isinstance(item, int | np.integer) and int(item) != array[tuple(at)].item():
+            raise Unstorable(
+                f"holds {item}, which does not fit in the {array.dtype} that its list needs. "
+                "Yield an array of the dtype that you mean."
+            )
+
+
+def _from_objects(array: NDArray[Any]) -> NDArray[Any]:
+    """Text, or numbers held as objects, as in a row of a data frame."""
+    items = list(array.flat)
+    others = [item for item in items if not isinstance(item, numbers.Complex | np.bool_)]
+    if others or not items:
+        # The others go first, so that a None among numbers is what the error names.
+        strings = [*map(_as_bytes, items if len(others) == len(items) else others + items)]
+        return np.array(strings, object).reshape(array.shape)
+    if np.asarray(items).dtype.kind == "O":
+        raise Unstorable(
+            "holds a number that does not fit in 64 bits. Yield it as text or a float."
+        )
+    return _as_array(items).reshape(array.shape)
+
+
 def _as_bytes(item: Any) -> bytes:
-    if not isinstance(item, _TEXT):
+    if not isinstance(item, TEXT):
         came = "None" if item is None else f"a Python {type(item).__name__}"
         raise Unstorable(
             f"was expected to hold numbers or text, got {came}. "
             "Yield a value of a NumPy dtype in its place, or skip the sample."
         )
     text = os.fspath(item) if isinstance(item, os.PathLike) else item
-    return text.encode("utf-8", "surrogateescape") if isinstance(text, str) else bytes(text)
+    try:
+        return text.encode("utf-8", "surrogateescape") if isinstance(text, str) else bytes(text)
+    except UnicodeError as error:
+        raise Unstorable(f"is not valid Unicode ({error}). Yield it as bytes.") from None
 
 
 def _join_strings(array: NDArray[Any]) -> bytes:

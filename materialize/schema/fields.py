@@ -16,9 +16,11 @@ DTYPES = {
     "float16": 19, "uint32": 22, "uint64": 23,
 }  # fmt: skip
 _CHANNEL_COUNTS = {1, 3, 4}
+# Only an array with no items can come near this and stay within the size of a sample.
+MAX_DIMENSION = 2**31
 
 Shape = tuple[int | None, ...]
-_Size = Annotated[int, msgspec.Meta(ge=0, le=2**31)]
+_Size = Annotated[int, msgspec.Meta(ge=0, le=MAX_DIMENSION)]
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:

@@ -6,7 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from materialize.errors import UsageError
-from materialize.schema.fields import DTYPES, Field, Shape, numpy_dtype
+from materialize.limits import MAX_RANK
+from materialize.schema.fields import DTYPES, MAX_DIMENSION, Field, Shape, numpy_dtype
 from materialize.schema.tree import Tree, Unstorable, flatten
 
 
@@ -23,8 +24,8 @@ class Spec(NamedTuple):
     def conform(self, array: NDArray[Any]) -> tuple[Field, NDArray[Any]]:
         """Casts to the declared dtype, unless that would change more than float precision."""
         shape = array.shape if self.shape is None else self.shape
-        if array.shape == (0,) and len(shape) > 1:
-            array = array.reshape([size or 0 for size in (0, *shape[1:])])
+        if array.shape == (0,) and not all(shape):
+            array = array.reshape([size or 0 for size in shape])
         field = Field(self.dtype, shape)
         if len(shape) != array.ndim or any(
             size not in (None, got) for size, got in zip(shape, array.shape, strict=True)
@@ -64,6 +65,8 @@ def parse_signature(signature: Any) -> Signature:
         tree, leaves = flatten(signature)
     except Unstorable as problem:
         raise UsageError(f"signature= cannot be used: {problem}") from None
+    if not leaves:
+        raise UsageError("signature= has no fields. Give a tf.TensorSpec for each.")
     specs = []
     for name, leaf in zip(tree.names(), leaves, strict=True):
         if not any(kind.__name__ == "TensorSpec" for kind in type(leaf).__mro__):
@@ -74,5 +77,10 @@ def parse_signature(signature: Any) -> Signature:
         if leaf.dtype.name not in DTYPES:
             raise UsageError(f"Field {name!r} is {leaf.dtype.name}; use one of {sorted(DTYPES)}.")
         shape = None if leaf.shape.rank is None else tuple(leaf.shape.as_list())
+        if shape and (len(shape) > MAX_RANK or max(size or 0 for size in shape) > MAX_DIMENSION):
+            raise UsageError(
+                f"Field {name!r} of shape {shape} is past the limit of {MAX_RANK} dimensions, "
+                f"each of up to {MAX_DIMENSION:,}. Yield smaller pieces."
+            )
         specs.append(Spec(leaf.dtype.name, shape))
     return Signature(tree, tuple(specs))

@@ -2,6 +2,8 @@
 
 import collections
 import functools
+import numbers
+import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal
@@ -11,6 +13,7 @@ import msgspec
 from materialize.limits import MAX_FIELDS, MAX_NESTING
 
 Key = int | str
+TEXT = (str, bytes, bytearray, os.PathLike)
 
 
 class Unstorable(Exception):
@@ -75,9 +78,7 @@ def _flatten(node: Any, leaves: list[Any], depth: int) -> Tree:
         keys = getattr(node, "_fields", None) or tuple(range(len(node)))
         kind: Any = "namedtuple" if named else "tuple"
     elif isinstance(node, Mapping):
-        if not any(all(isinstance(key, kind) for key in node) for kind in (str, int)):
-            raise Unstorable(f"its dict keys must be all text or all ints, got {list(node)!r}.")
-        keys = tuple(sorted(int(key) if isinstance(key, int) else str(key) for key in node))
+        keys = _plain_keys(node)
         items, kind, named = [node[key] for key in keys], "dict", False
     else:
         leaves.append(node)
@@ -90,6 +91,21 @@ def _flatten(node: Any, leaves: list[Any], depth: int) -> Tree:
     return Tree(kind, keys, children, type(node).__name__ if named else "")
 
 
+def _plain_keys(node: Mapping[Any, Any]) -> tuple[Key, ...]:
+    """The keys, sorted, as the manifest will give them back."""
+    if all(isinstance(key, str) for key in node):
+        try:
+            # str() would give an enum member's name, not its value.
+            return tuple(sorted(key.encode().decode() for key in node))
+        except UnicodeError:
+            raise Unstorable(
+                f"one of its dict keys is not valid Unicode: {list(node)!r}."
+            ) from None
+    if all(isinstance(key, numbers.Integral) and int(key).bit_length() < 64 for key in node):
+        return tuple(sorted(map(int, node)))
+    raise Unstorable(f"its dict keys must be all text or all ints of 64 bits, got {list(node)!r}.")
+
+
 def _is_array(items: list[Any]) -> bool:
     """A list of numbers or of text is one field. A list of anything else is a tuple of them."""
     level: list[Any] = items
@@ -97,11 +113,11 @@ def _is_array(items: list[Any]) -> bool:
         if not level or not all(isinstance(item, list | tuple) for item in level):
             break
         level = [inner for item in level for inner in item]
-    return all(isinstance(item, str | bytes) for item in level) or all(map(_is_number, level))
+    return all(isinstance(item, TEXT) for item in level) or all(map(_is_number, level))
 
 
 def _is_number(item: Any) -> bool:
-    if isinstance(item, str | bytes):
+    if isinstance(item, TEXT):
         return False
     return isinstance(item, int | float | complex) or (
         hasattr(item, "__array__") and getattr(item, "shape", None) == ()
