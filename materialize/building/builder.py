@@ -18,7 +18,7 @@ from materialize.errors import CorruptCacheError, warn
 from materialize.keys.key import Key
 from materialize.schema.fields import Schema
 from materialize.sources.kinds import name_of
-from materialize.storage.folder import DAMAGE_NOTE, DRAFT, Folder, refuse_foreign
+from materialize.storage.folder import DAMAGE_NOTE, DRAFT, JOURNAL, LOCK, Folder, refuse_foreign
 from materialize.storage.manifest import MANIFEST, Manifest, read_manifest
 from materialize.storage.stores import LocalStore, Store, default_root, open_store
 from materialize.storage.transfer import transfer
@@ -102,17 +102,13 @@ def _warn_if_reused(request: Request, stored: Manifest) -> None:
 def _tidy(folder: Folder) -> None:
     """Clears up after a build that was killed at its very end, or whose old shard was pinned."""
     with contextlib.suppress(OSError, CorruptCacheError):
-        if folder.journal.path.exists() or folder.leftovers(read_manifest(folder)):
+        if folder.sizes().keys() & {JOURNAL, LOCK} or folder.leftovers(read_manifest(folder)):
             with folder.locked():
                 manifest, draft = read_manifest(folder), folder.read_draft()
-                if draft is None or (
-                    manifest
-                    and draft.shards == manifest.shards
-                    and not folder.holds_work_past(draft)
-                ):
-                    folder.clear_journal()
-                    draft = None
                 if manifest:
+                    if draft is None or not folder.holds_work_past(manifest, draft):
+                        folder.clear_journal()
+                        draft = None
                     folder.collect(manifest, draft)
 
 

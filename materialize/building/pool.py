@@ -71,13 +71,14 @@ class _Pool:
         self, keeper: Keeper, payload: bytes, journal: JournalAddress, workers: int, first_own: int
     ) -> None:
         self._keeper, self._journal, self._workers = keeper, journal, workers
-        # As an array it is sent once, not with each task, by loky and by Dask.
-        self._payload = np.frombuffer(payload, np.uint8)
         self._first_own, self._run = first_own, uuid.uuid4().hex
         self._schedule = Schedule(keeper, workers)
         self._failures: list[Outcome] = []
         self._sent = 0
         self._chosen = _chosen_backend()
+        # loky sends an array once, not with each task. So would Dask, but to a single worker,
+        # whose death would then end the build.
+        self._payload = payload if self._chosen else np.frombuffer(payload, np.uint8)
         self._streams = self._chosen is None or self._chosen.supports_return_generator
 
     @contextlib.contextmanager

@@ -59,6 +59,9 @@ class Run:
         except BaseException:
             self._heartbeat.end("stopped")
             raise
+        finally:
+            # Lets a generator close its files now, not at some later garbage collection.
+            self._source = None
         self._heartbeat.end("stopped")
         return manifest
 
@@ -73,7 +76,7 @@ class Run:
         if n is not None and not self._request.refresh:
             assembler.target = max(assembler.dropped + n, stored)
         if finished and finished.ended:
-            assembler.end, assembler.ends_for_good = finished.shards[-1].stop, True
+            assembler.end, assembler.ends_for_good = finished.stop, True
         elif n is None and assembler.total is not None:
             assembler.target = max(assembler.total, stored)
         target = assembler.target

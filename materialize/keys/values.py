@@ -127,13 +127,14 @@ def _without_names(config: Any) -> Any:
     numbers: dict[str, int] = {}
 
     def renamed(node: Any, key: Any = None) -> Any:
+        if key == "dtype":
+            return node.get("config") if isinstance(node, dict) else node
         if isinstance(node, dict):
             return {k: renamed(v, k) for k, v in node.items() if k != "shared_object_id"}
         if isinstance(node, list | tuple):
             return [renamed(item) for item in node]
         if isinstance(node, str) and (key == "name" or node in numbers):
-            # A dtype policy's "name" is its meaning.
-            return node if "float" in node else numbers.setdefault(node, len(numbers))
+            return numbers.setdefault(node, len(numbers))
         return node
 
     return renamed(config)

@@ -118,6 +118,7 @@ class Walker:
             if decorates or "<" in value.__qualname__:
                 name = value.__globals__.get("__name__"), value.__code__.co_name
                 return name, {n: cell.cell_contents for n, cell in _cells(value).items()}
+            self.mentions.add(str(value.__module__).partition(".")[0])
             return library_name(value)
         if decorates:
             return type(value), value.__wrapped__
@@ -180,6 +181,7 @@ class Walker:
         """Follows the members that the code names, or all of them if it names none."""
         members = vars(module)
         if not self._project.owns(members):
+            self.mentions.add(module.__name__.partition(".")[0])
             return f"module {module.__name__}"
         self.modules.add(module.__name__)
         used = [] if names is None or "getattr" in names else sorted(names & members.keys())

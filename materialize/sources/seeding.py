@@ -29,6 +29,9 @@ class Seeder:
         for library in mentions.intersection(LAZY_LIBRARIES):
             with contextlib.suppress(ImportError):
                 importlib.import_module(library)
+        if "tensorflow" in mentions and _TF_CONTEXT in sys.modules:
+            # Clears cached ops: one that ran with the same seeds would go on where it stopped.
+            sys.modules[_TF_CONTEXT].context()._set_global_seed(0)
 
     def reseed(self, purpose: str, index: int = 0) -> None:
         # Wide seeds: with 32 bits, two of 100,000 samples would probably be copies.

@@ -9,6 +9,8 @@ from typing import Any
 
 import cloudpickle
 
+from materialize.sources.kinds import is_image_flow
+
 _CACHED_FUNCTION = type(functools.cache(len))
 
 
@@ -25,6 +27,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         # These pickle by name, which a notebook's or a script's functions do not have elsewhere.
         if type(value) is _CACHED_FUNCTION:
             return _cached, (value.__wrapped__, value.cache_parameters())
+        if is_image_flow(value):
+            # Only `next` uses these two, and a flow is drawn by index.
+            state = {**vars(value), "lock": None, "index_generator": None}
+            return object.__new__, (type(value),), state
         return super().reducer_override(value)
 
 

@@ -80,12 +80,14 @@ class Folder(LocalStore):
             ]
         return []
 
+    def _rows_in_chunks(self, lineage: str, since: int) -> int:
+        chunks = (name.split("-") for name in self.chunk_names(lineage))
+        rows = {int(first): int(count) for _, first, count, _ in chunks}
+        return sum(count for first, count in rows.items() if first >= since)
+
     def committed(self, draft: Manifest) -> int:
         """About how many samples an unfinished build has kept."""
-        chunks = (name.split("-") for name in self.chunk_names(draft.lineage))
-        rows = {int(first): int(count) for _, first, count, _ in chunks}
-        sealed = draft.shards[-1].stop if draft.shards else 0
-        return draft.count + sum(count for first, count in rows.items() if first >= sealed)
+        return draft.count + self._rows_in_chunks(draft.lineage, draft.stop)
 
     def samples_of(self, key: str) -> int:
         """About how many samples of that source were ever made here."""
@@ -94,9 +96,11 @@ class Folder(LocalStore):
             return max((state.replaced + self.committed(state) for state in states), default=0)
         return 0
 
-    def holds_work_past(self, draft: Manifest) -> bool:
-        """Whether the journal has samples that the draft's shards do not."""
-        return self.committed(draft) > draft.count
+    def holds_work_past(self, manifest: Manifest, draft: Manifest) -> bool:
+        """Whether an unfinished build has made samples that the manifest does not list."""
+        if (draft.lineage, draft.replaced) != (manifest.lineage, manifest.replaced):
+            return self.committed(draft) > 0
+        return draft.stop > manifest.stop or self._rows_in_chunks(draft.lineage, manifest.stop) > 0
 
     def sweep_journal(self, lineage: str) -> None:
         """Deletes half-written files, and the status that an earlier builder left."""

@@ -48,6 +48,11 @@ class Manifest(msgspec.Struct, frozen=True):
         return sum(shard.rows for shard in self.shards) - self.skip
 
     @property
+    def stop(self) -> int:
+        """The cursor after the last sample."""
+        return self.shards[-1].stop if self.shards else 0
+
+    @property
     def files(self) -> dict[str, File]:
         return {name: file for shard in self.shards for name, file in shard.files.items()}
 

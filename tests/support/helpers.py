@@ -90,9 +90,9 @@ def write_script(path, text):
     return str(path)
 
 
-def run_python(*args, **options):
+def run_python(*args, timeout=240, **options):
     command = [sys.executable, *map(str, args)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=240, **options)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
     assert done.returncode == 0, done.stderr[-4000:]
     return done.stdout
 

@@ -1,0 +1,76 @@
+import itertools
+
+import numpy as np
+import pytest
+
+from materialize import CacheNotFoundError, SourceError, build, indexed, load
+
+
+def counter():
+    yield from itertools.count()
+
+
+def private_generator():
+    rng = np.random.default_rng(42)
+    while True:
+        yield rng.random(3)
+
+
+def mostly_blank_private():
+    rng = np.random.default_rng(1)
+    while True:
+        yield rng.random(3) * (rng.random() < 0.3)
+
+
+def test_a_counter_declared_independent_is_caught_on_two_workers(path):
+    with pytest.raises(SourceError, match="repeated streams"):
+        build(counter, 10, path, independent=True, workers=2)
+    with pytest.raises(CacheNotFoundError):
+        load(path)
+
+
+@pytest.mark.parametrize("source", [counter, private_generator, mostly_blank_private])
+def test_a_private_stream_is_caught_on_every_resume(path, source):
+    build(source, 5, path, independent=True, workers=1)
+    for _ in range(2):
+        with pytest.raises(SourceError, match="repeated streams"):
+            build(source, 6, path, independent=True, workers=1)
+    assert len(load(path)) == 5
+
+
+def test_an_indexed_source_with_a_private_generator_is_caught(path):
+    rng = np.random.default_rng(42)
+    with pytest.raises(SourceError, match="repeated streams"):
+        build(indexed(lambda i: rng.random(3)), 10, path, workers=2)
+
+
+def half_blank():
+    while True:
+        yield np.random.rand(3) * (np.random.rand() < 0.5)
+
+
+def coin():
+    while True:
+        yield np.random.rand() < 0.03
+
+
+def system_entropy():
+    rng = np.random.default_rng()
+    while True:
+        yield rng.random(3) * (rng.random() < 0.5)
+
+
+def constant():
+    yield from itertools.repeat(np.ones(3))
+
+
+@pytest.mark.parametrize("source", [half_blank, coin, system_entropy, constant])
+def test_honest_repeats_are_accepted(path, source):
+    for n in range(2, 20):
+        assert len(build(source, n, path, independent=True, workers=1)) == n
+
+
+def test_a_periodic_indexed_source_is_accepted(path):
+    source = indexed(lambda i: i % 4)
+    build(source, 4, path, workers=1)
+    assert list(build(source, 6, path, workers=1)) == [0, 1, 2, 3, 0, 1]
