@@ -35,38 +35,42 @@ def map_file_named_later(
         shape=_message("AttrValue", shape=shape),
         memory_region_name=_message("AttrValue", s=path),
     )
-    return tf.ensure_shape(_run(GraphDef(), [node], "value", dtype), (None, *row_shape))
+    (value,) = tf.raw_ops.DatasetToSingleElement(
+        dataset=_dataset(GraphDef(), [node], dtype), output_types=[dtype], output_shapes=[None]
+    )
+    return tf.ensure_shape(value, (None, *row_shape))
 
 
-def read_range(path: tf.Tensor, start: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
-    """Reads from any of TensorFlow's file systems. Unlike the dataset op, this reader seeks."""
+def read_range(path: tf.Tensor, start: tf.Tensor, size: tf.Tensor) -> tf.data.Dataset:
+    """Reads one or more bytes from any of TensorFlow's file systems. Unlike the dataset op, seeks.
 
-    def read() -> tf.Tensor:
-        graph, strings = GraphDef(), _types(tf.string)
-        graph.node.add(name="queue", op="FIFOQueueV2", attr={"component_types": strings})
-        graph.node.add(
-            name="put", op="QueueEnqueueV2", input=["queue", "path"], attr={"Tcomponents": strings}
-        )
-        graph.node.add(name="close", op="QueueCloseV2", input=["queue", "^put"])
-        graph.node.add(name="read", op="ReaderReadV2", input=["reader", "queue", "^close"])
-        text = _message("TensorProto", dtype=tf.string.as_datatype_enum, string_val=path)
-        nodes = [
-            _node(
-                "reader",
-                "FixedLengthRecordReaderV2",
-                header_bytes=_message("AttrValue", i=start),
-                record_bytes=_message("AttrValue", i=size),
-            ),
-            _node(
-                "path",
-                "Const",
-                dtype=_type(tf.string).SerializeToString(),
-                value=_message("AttrValue", tensor=text),
-            ),
-        ]
-        return tf.reshape(_run(graph, nodes, "read:1", tf.string), ())
-
-    return tf.cond(size > 0, read, lambda: tf.constant(b""))
+    The bytes come as a dataset's one element: the op that would take them out counts as state, and
+    no iterator that runs it can be checkpointed. Call this in `map`, which reports a read past the
+    end as an error. Other stages would take it for the end of the epoch.
+    """
+    graph, strings = GraphDef(), _types(tf.string)
+    graph.node.add(name="queue", op="FIFOQueueV2", attr={"component_types": strings})
+    graph.node.add(
+        name="put", op="QueueEnqueueV2", input=["queue", "path"], attr={"Tcomponents": strings}
+    )
+    graph.node.add(name="close", op="QueueCloseV2", input=["queue", "^put"])
+    text = _message("TensorProto", dtype=tf.string.as_datatype_enum, string_val=path)
+    # The node's name is all that a read past the end says of the file.
+    name = tf.strings.regex_replace(path, r"(?s)^.*/(.*)", r"reading/\1/is_it_cut_short")
+    string = _type(tf.string).SerializeToString()
+    nodes = [
+        _node(
+            "reader",
+            "FixedLengthRecordReaderV2",
+            header_bytes=_message("AttrValue", i=start),
+            record_bytes=_message("AttrValue", i=size),
+        ),
+        _node("path", "Const", dtype=string, value=_message("AttrValue", tensor=text)),
+        _message("NodeDef", name=name, op="ReaderReadV2", input=["reader", "queue", "^close"]),
+        _node("value", "Identity", name + ":1", T=string),
+    ]
+    variant = _dataset(graph, nodes, tf.string)
+    return tf.data.experimental.from_variant(variant, tf.TensorSpec((), tf.string))
 
 
 def _type(dtype: tf.DType) -> AttrValue:
@@ -78,26 +82,29 @@ def _types(dtype: tf.DType) -> AttrValue:
 
 
 def _message(kind: str, **fields: Any) -> tf.Tensor:
-    values = [tf.reshape(value, (1, -1)) for value in fields.values()]
+    """Encodes a protocol buffer, as a batch of one. A list is a repeated field."""
+    values = [
+        tf.constant([[value]])
+        if isinstance(value, str | bytes | int)
+        else tf.reshape(value, (1, -1))
+        for value in fields.values()
+    ]
     sizes = [[value.shape[1] for value in values]]
-    return tf.io.encode_proto(sizes, values, list(fields), f"tensorflow.{kind}")[0]
+    return tf.io.encode_proto(sizes, values, list(fields), f"tensorflow.{kind}")
 
 
-def _node(name: str, op: str, **attrs: Any) -> tf.Tensor:
+def _node(name: str, op: str, source: tf.Tensor | None = None, **attrs: Any) -> tf.Tensor:
     entries = [_message("NodeDef.AttrEntry", key=key, value=value) for key, value in attrs.items()]
-    return _message("NodeDef", name=name, op=op, attr=tf.stack(entries))
+    inputs = {} if source is None else {"input": source}
+    return _message("NodeDef", name=name, op=op, attr=entries, **inputs)
 
 
-def _run(graph: GraphDef, nodes: list[tf.Tensor], output: str, dtype: tf.DType) -> tf.Tensor:
+def _dataset(graph: GraphDef, nodes: list[tf.Tensor], dtype: tf.DType) -> tf.Tensor:
+    """Runs the graph, and returns a dataset that holds the output of the node named "value"."""
     any_shape = AttrValue(list=AttrValue.ListValue(shape=[tf.TensorShape(None).as_proto()]))
     attrs = {"Toutput_types": _types(dtype), "output_shapes": any_shape}
-    graph.node.add(name="dataset", op="TensorDataset", input=[output], attr=attrs)
+    graph.node.add(name="dataset", op="TensorDataset", input=["value"], attr=attrs)
     attrs = {"T": _type(tf.variant), "index": AttrValue(i=0)}
     graph.node.add(name="result", op="_Retval", input=["dataset"], attr=attrs)
-    encoded = tf.strings.join(
-        [_message("GraphDef", node=tf.stack(nodes)), graph.SerializeToString()]
-    )
-    dataset = tf.raw_ops.DatasetFromGraph(graph_def=encoded)
-    return tf.raw_ops.DatasetToSingleElement(
-        dataset=dataset, output_types=[dtype], output_shapes=[None]
-    )[0]
+    encoded = tf.strings.join([_message("GraphDef", node=nodes), graph.SerializeToString()])
+    return tf.raw_ops.DatasetFromGraph(graph_def=tf.reshape(encoded, ()))

@@ -4,17 +4,15 @@ An epoch's order is a permutation of the ranges. Each host takes an equal, conse
 and shuffles the samples of every few ranges together.
 """
 
-from typing import Any
-
 import numpy as np
 import tensorflow as tf
 
 from materialize.serving.elements import batch_of, samples_of
 from materialize.serving.mapping import read_range
 from materialize.serving.order import Plan, shuffled_range
-from materialize.serving.rows import Raw, checked_raw, checked_table, column, from_bytes, require
+from materialize.serving.rows import Raw, checked_raw, checked_table, column, from_bytes
 from materialize.serving.selection import Selection
-from materialize.storage.block import REMEDY, Span
+from materialize.storage.block import Span
 from materialize.storage.table import SIZE, START
 
 RANGE_BYTES = 32 << 20
@@ -46,20 +44,17 @@ def read_remote(
         begins, ends = (tf.clip_by_value(at + shift, 0, plan.per_host) for at in (low, high))
         mine = tf.stack([number, begins - shift, ends - shift, begins, ends], 1)[begins < ends]
 
-        def read_group(group: tf.Tensor) -> Raw:
-            parts = tf.data.Dataset.from_tensor_slices(group).map(
-                lambda row: reader.read(row[0], row[1], row[2]), num_parallel_calls=mixed
-            )
+        def read_group(group: tf.Tensor) -> tf.data.Dataset:
             count = group[-1, 4] - group[0, 3]
-            raw = parts.rebatch(count).get_single_element()
             order = tf.range(count)
             if options.shuffle:
                 order = shuffled_range(count, seed + tf.stack([1 + group[0, 3], 0]))
             order = order[tf.maximum(skipped - group[0, 3], 0) :]
-            return tuple(tf.nest.map_structure(lambda values: tf.gather(values, order), raw))
+            raw = reader.read(group[:, :3], mixed).rebatch(count)
+            return raw.map(lambda *raw: tf.nest.map_structure(lambda v: tf.gather(v, order), raw))
 
         groups = tf.data.Dataset.from_tensor_slices(mine).batch(mixed)
-        raw = groups.filter(lambda group: group[-1, 4] > skipped).map(read_group).prefetch(1)
+        raw = groups.filter(lambda group: group[-1, 4] > skipped).flat_map(read_group).prefetch(1)
         return raw.rebatch(options.batch_size) if options.batch_size else raw
 
     raw = plan.each_epoch(seed, epoch)
@@ -75,34 +70,45 @@ class _RangeReader:
         self._urls = [[*map(span.url, row)] for span, row in zip(spans, names, strict=True)]
         self._numbers = np.array([(span.block.salt, span.block.table_offset) for span in spans])
 
-    def read(self, number: tf.Tensor, low: tf.Tensor, high: tf.Tensor) -> Raw:
+    def read(self, ranges: tf.Tensor, parallel: int) -> tf.data.Dataset:
+        """The raw samples of each range, given as its span's number, first row and end."""
+        parts = tf.data.Dataset.from_tensor_slices(ranges)
+        for fetch in (self._fetch_table, self._fetch_values):
+            parts = parts.map(fetch, parallel, deterministic=True).flat_map(lambda one: one)
+        return parts.map(self._checked, parallel, deterministic=True)
+
+    def _fetch_table(self, part: tf.Tensor) -> tf.data.Dataset:
+        number, low, high = tf.unstack(part, 3)
         urls, (salt, offset) = (
             tf.gather(self._urls, number),
             tf.unstack(tf.gather(self._numbers, number)),
         )
-        columns = self._selection.columns
-        data = _read(urls[0], offset + low * columns.row_bytes, (high - low) * columns.row_bytes)
-        table = tf.reshape(from_bytes(data, "int64"), (-1, columns.width))
-        table = checked_table(table, salt + tf.range(low, high), urls[0])
-        raw = []
+        size = self._selection.columns.row_bytes
+        data = read_range(urls[0], offset + low * size, (high - low) * size)
+        return tf.data.Dataset.zip(tf.data.Dataset.from_tensors((urls, salt + low)), data)
+
+    def _fetch_values(self, place: tuple[tf.Tensor, tf.Tensor], data: tf.Tensor) -> tf.data.Dataset:
+        urls, first = place
+        table = tf.reshape(from_bytes(data, "int64"), (-1, self._selection.columns.width))
+        table = checked_table(table, first + tf.range(tf.shape(table, tf.int64)[0]), urls[0])
+        fetched = []
         for served in self._selection.fields:
-            url, field = urls[served.index + 1], served.field
             starts, sizes = column(table, served, START), column(table, served, SIZE)
-            data = _read(url, starts[0], starts[-1] + sizes[-1] - starts[0])
+            size = starts[-1] + sizes[-1] - starts[0]
+            # No read can be empty. The file's first byte stands in, and is never used.
+            start = tf.minimum(size, 1) * starts[0]
+            fetched.append(read_range(urls[served.index + 1], start, tf.maximum(size, 1)))
+        return tf.data.Dataset.zip(tf.data.Dataset.from_tensors((urls, table)), *fetched)
+
+    def _checked(self, place: tuple[tf.Tensor, tf.Tensor], *fetched: tf.Tensor) -> Raw:
+        urls, table = place
+        raw = []
+        for served, data in zip(self._selection.fields, fetched, strict=True):
+            field = served.field
             if field.row_bytes:
                 values = tf.reshape(from_bytes(data, field.dtype), (-1, *field.shape))
             else:
-                values = tf.strings.substr(data, starts - starts[0], sizes)
-            raw.append(checked_raw(served, values, table, url))
+                starts = column(table, served, START)
+                values = tf.strings.substr(data, starts - starts[0], column(table, served, SIZE))
+            raw.append(checked_raw(served, values, table, urls[served.index + 1]))
         return tuple(raw)
-
-
-def _read(url: tf.Tensor, start: tf.Tensor, size: tf.Tensor) -> Any:
-    """A read past the end raises OutOfRange, which tf.data would take for the end of the epoch."""
-    nothing = tf.data.Dataset.from_tensors(b"")
-    attempt = tf.data.Dataset.from_tensors((url, start, size)).map(read_range)
-    data = attempt.concatenate(nothing).take(1).get_single_element()
-    with require(
-        tf.cast(tf.strings.length(data), tf.int64) == size, url, f"is cut short. {REMEDY}"
-    ):
-        return tf.identity(data)

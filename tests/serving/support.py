@@ -1,14 +1,15 @@
 """Small caches, and ways to read them, for the tests of the reading side."""
 
+import itertools
 import uuid
 
 import numpy as np
 import tensorflow as tf
 
-from materialize import build, load
+from materialize import build, indexed, load
 from materialize.storage.manifest import read_manifest
 from materialize.storage.stores import open_store
-from tests.support.helpers import counting
+from tests.support.helpers import image_and_label
 
 READERS = ["mapped", "ram", "in_memory"]
 SAMPLE_BYTES = 8 * 8 * 3 + 8
@@ -22,7 +23,9 @@ def store(samples, path, **options):
 def counted(n, path, rows_per_shard=None, **options):
     """A cache of (image, number)."""
     size = rows_per_shard and rows_per_shard * SAMPLE_BYTES
-    return build(counting, n, path, shard_size=size, workers=1, progress=False, **options)
+    return build(
+        indexed(image_and_label), n, path, shard_size=size, workers=1, progress=False, **options
+    )
 
 
 def ram_url():
@@ -70,7 +73,7 @@ def _rows(values):
     empty = np.zeros([0, *(n or 0 for n in values.shape[2:])], values.dtype.as_numpy_dtype)
     return [
         np.array(inner[low:high], empty.dtype) if low < high else empty
-        for low, high in zip(splits, splits[1:], strict=False)
+        for low, high in itertools.pairwise(splits)
     ]
 
 
