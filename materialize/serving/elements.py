@@ -12,9 +12,7 @@ from materialize.serving.selection import Selection, Served
 def batch_of(selection: Selection, raw: Raw, options: ReadOptions) -> Any:
     size = options.batch_size if options.drop_remainder else None
     pairs = zip(selection.fields, raw, strict=True)
-    return selection.tree.pack(
-        _batched(s, values, size, selection.pad_value) for s, values in pairs
-    )
+    return selection.tree.pack(_batched(s, values, size) for s, values in pairs)
 
 
 def samples_of(selection: Selection, raw_batches: tf.data.Dataset) -> tf.data.Dataset:
@@ -24,7 +22,7 @@ def samples_of(selection: Selection, raw_batches: tf.data.Dataset) -> tf.data.Da
 
     def sample(*raw: Any) -> Any:
         pairs = zip(selection.fields, raw, strict=True)
-        return selection.tree.pack(_single(s, value, selection.pad_value) for s, value in pairs)
+        return selection.tree.pack(_single(s, value) for s, value in pairs)
 
     return raw_batches.unbatch().map(sample)
 
@@ -40,7 +38,7 @@ def _flat(served: Served, strings: tf.Tensor, shapes: tf.Tensor) -> tf.Tensor:
     return tf.strings.substr(text, tf.cumsum(lengths, exclusive=True), lengths)
 
 
-def _single(served: Served, value: Any, pad_value: float) -> tf.Tensor:
+def _single(served: Served, value: Any) -> tf.Tensor:
     if not served.field.row_bytes:
         value, shape = value
         if served.field.shape:
@@ -48,10 +46,10 @@ def _single(served: Served, value: Any, pad_value: float) -> tf.Tensor:
     value = tf.ensure_shape(value, served.field.shape)
     if not served.pad_to:
         return value
-    return _padded(served, value[None], tf.shape(value, tf.int64)[None], 1, pad_value)[0]
+    return _padded(served, value[None], tf.shape(value, tf.int64)[None], 1)[0]
 
 
-def _batched(served: Served, values: Any, size: int | None, pad_value: float) -> Any:
+def _batched(served: Served, values: Any, size: int | None) -> Any:
     shape = served.field.shape
     if served.field.row_bytes:
         values, shapes = tf.ensure_shape(values, (size, *shape)), tf.constant([shape], tf.int64)
@@ -62,7 +60,7 @@ def _batched(served: Served, values: Any, size: int | None, pad_value: float) ->
         )
         if shape:
             values = _shaped(served, _flat(served, values, shapes), shapes, size)
-    return _padded(served, values, shapes, size, pad_value) if served.pad_to else values
+    return _padded(served, values, shapes, size) if served.pad_to else values
 
 
 def _shaped(served: Served, flat: tf.Tensor, shapes: tf.Tensor, size: int | None) -> Any:
@@ -82,21 +80,20 @@ def _shaped(served: Served, flat: tf.Tensor, shapes: tf.Tensor, size: int | None
     return values
 
 
-def _padded(
-    served: Served, values: Any, shapes: tf.Tensor, size: int | None, pad_value: float
-) -> tf.Tensor:
+def _padded(served: Served, values: Any, shapes: tf.Tensor, size: int | None) -> tf.Tensor:
     assert served.pad_to
+    # to_tensor pads only ragged dimensions, so all up to the last that grows must be ragged.
+    pairs = enumerate(zip(served.field.shape, served.pad_to, strict=True), 1)
+    depth = max(axis for axis, (stored, wanted) in pairs if stored != wanted)
     if not isinstance(values, tf.RaggedTensor):
-        values = tf.RaggedTensor.from_tensor(values)
-    dtype, largest = values.dtype, tf.reduce_max(shapes, 0)
-    filler = (
-        tf.constant("")
-        if dtype == tf.string
-        else tf.cast(tf.constant(pad_value, tf.float64), dtype)
-    )
+        values = tf.RaggedTensor.from_tensor(values, ragged_rank=depth)
+    elif more := depth - values.ragged_rank:
+        flat = tf.RaggedTensor.from_tensor(values.flat_values, ragged_rank=more)
+        values = values.with_flat_values(flat)
+    filler, largest = tf.constant(served.pad_value), tf.reduce_max(shapes, 0)
     with require(
         tf.reduce_all(largest <= served.pad_to),
-        f"Field {served.name!r} does not fit in pad_to={served.pad_to}. Raise it to at least",
+        f"Field {served.name} does not fit in pad_to={served.pad_to}. Raise it to at least",
         largest,
     ):
         filler = tf.identity(filler)

@@ -9,6 +9,7 @@ from materialize.limits import flag, whole_number
 
 Fields = str | int | Sequence[str | int]
 PadTo = Mapping[str | int, Sequence[int]] | Sequence[int]
+PadValue = Mapping[str | int, float] | float
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class ReadOptions:
     in_memory: bool
     fields: Fields | None
     pad_to: PadTo | None
-    pad_value: float
+    pad_value: PadValue
 
     @property
     def host(self) -> int:
@@ -47,14 +48,16 @@ def read_options(
     in_memory: bool = False,
     fields: Fields | None = None,
     pad_to: PadTo | None = None,
-    pad_value: float = 0,
+    pad_value: PadValue = 0,
 ) -> ReadOptions:
-    if not isinstance(fields, str | int | tuple | list | None) or fields in ((), []):
+    names = fields if isinstance(fields, tuple | list) and fields else [fields]
+    if fields is not None and not all(map(_is_name, names)):
         raise UsageError(f"fields must be a field's name or a list of them, got {fields!r}.")
     if not isinstance(pad_to, Mapping | tuple | list | None):
         raise UsageError(f"pad_to must be a dict such as {{'boxes': (100, 4)}}, got {pad_to!r}.")
-    if not hasattr(pad_value, "__float__"):
-        raise UsageError(f"pad_value must be a number, got {pad_value!r}.")
+    values = pad_value.values() if isinstance(pad_value, Mapping) else [pad_value]
+    if not all(hasattr(v, "__float__") and not getattr(v, "shape", None) for v in values):
+        raise UsageError(f"pad_value must be a number, or a dict of them, got {pad_value!r}.")
     return ReadOptions(
         batch_size=None
         if batch_size is None
@@ -72,6 +75,10 @@ def read_options(
         pad_to=pad_to,
         pad_value=pad_value,
     )
+
+
+def _is_name(name: Any) -> bool:
+    return isinstance(name, str | int) and not isinstance(name, bool)
 
 
 def _shard(shard: Any) -> tuple[int, int]:
