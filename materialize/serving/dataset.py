@@ -48,11 +48,14 @@ def serve(schema: Schema, spans: list[Span], options: ReadOptions) -> tf.data.Da
 def finish(iteration: Any, options: ReadOptions, cardinality: int) -> tf.data.Dataset:
     # AutoGraph has nothing to convert here, and would take most of a second to find that out.
     dataset = seed_for_each_iteration(options).flat_map(
-        tf.autograph.experimental.do_not_convert(iteration)
+        tf.autograph.experimental.do_not_convert(lambda *element: iteration(element[-1]))
     )
     dataset = dataset.apply(tf.data.experimental.assert_cardinality(cardinality))
     settings, policy = tf.data.Options(), tf.data.experimental.AutoShardPolicy
     settings.experimental_distribute.auto_shard_policy = (
         policy.OFF if options.shard else policy.DATA
     )
-    return dataset.with_options(settings)
+    dataset = dataset.with_options(settings)
+    # For check_tpu: no stage of this graph says whether its elements are batches.
+    dataset._materialize_batched = options.batch_size is not None
+    return dataset

@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -18,26 +19,38 @@ _ENDLESS = 2**62
 
 
 def seed_for_each_iteration(options: ReadOptions) -> tf.data.Dataset:
-    """One int64, new for each iterator, and the same series wherever the seed is the same."""
+    """One element, which ends in an int64: new for each iterator, in a series set by the seed."""
     if not options.shuffle:
         return tf.data.Dataset.range(1)
-    seed = options.shuffle_seed
-    if seed is None:
-        seed = context.global_seed()
-    if seed is None:
-        # Hosts that drew their own orders would overlap.
-        several_hosts = options.hosts > 1 or "TF_CONFIG" in os.environ
-        seed = 0 if several_hosts or context.context()._collective_leader else secrets.randbits(62)
     # Dataset.random would mix in the global seed, which may differ between hosts.
     variant = tf.raw_ops.RandomDatasetV2(
-        seed=tf.constant(seed % 2**63, tf.int64),
+        seed=_seed(options),
         seed2=tf.constant(1, tf.int64),
         seed_generator=tf.raw_ops.DummySeedGenerator(),
         rerandomize_each_iteration=True,
         output_types=[tf.int64],
         output_shapes=[()],
     )
-    return _VariantDataset(variant, tf.TensorSpec((), tf.int64)).take(1)
+    # Not take(1): the tf.data service would hand a seed, and so every sample, to each worker.
+    seeds = _VariantDataset(variant, tf.TensorSpec((), tf.int64))
+    return tf.data.Dataset.zip(tf.data.Dataset.range(1), seeds)
+
+
+def _seed(options: ReadOptions) -> tf.Tensor:
+    seed = options.shuffle_seed
+    if seed is None:
+        # Hosts that drew their own orders would overlap, and their global seeds may differ too.
+        seed = 0 if options.hosts > 1 or _is_one_of_several_processes() else context.global_seed()
+    if seed is None and tf.inside_function():
+        # A constant would give every call of the function the same order.
+        return tf.random.uniform((), 0, 2**62, tf.int64)
+    # A constant, so that all the hosts to which the graph is sent agree on it.
+    return tf.constant(secrets.randbits(62) if seed is None else seed % 2**63, tf.int64)
+
+
+def _is_one_of_several_processes() -> bool:
+    jax_cluster = getattr(sys.modules.get("jax.distributed"), "is_initialized", bool)
+    return bool("TF_CONFIG" in os.environ or context.context()._collective_leader or jax_cluster())
 
 
 def permutation(count: int, seed: tf.Tensor) -> Callable[[tf.Tensor], tf.Tensor]:
