@@ -71,6 +71,8 @@ def _batching(dataset: tf.data.Dataset) -> _Batching:
         # Stages such as `interleave` and `bucket_by_sequence_length` batch within a function.
         nested = [op.type.lower() for op in stages.operations(stage) if "Dataset" in op.type]
         steps = [name for name in (stages.method_name(stage), *nested) if "batch" in name]
+        if (batched := stages.served_in_batches(stage)) is not None:
+            steps = ["batch" if batched else "unbatch"]
         if steps and "unbatch" not in steps[-1]:
             varies = any(_leads_with_none(spec) for _, spec in _fields(stage.element_spec))
             results[id(stage)] = "varying" if varies else "fixed"

@@ -52,6 +52,12 @@ def method_name(stage: tf.data.Dataset) -> str:
     return _METHOD_NAMES.get(name, name or "dataset")
 
 
+def served_in_batches(stage: tf.data.Dataset) -> bool | None:
+    """Whether a dataset of this package yields batches. `None` for any other stage."""
+    batched: bool | None = vars(stage).get("_materialize_batched")
+    return batched
+
+
 def label(stage: tf.data.Dataset) -> str:
     """A stage as the user wrote it, such as `"map(augment)"`."""
     name = method_name(stage)

@@ -15,12 +15,6 @@ from tests.support.bare_worker import bare_worker
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the worker needs Linux")
 
 
-@pytest.fixture(scope="module")
-def worker():
-    with bare_worker() as running:
-        yield running
-
-
 def test_worker_has_tensorflow_but_no_python(worker):
     maps = Path(f"/proc/{worker.pid}/maps").read_text()
     assert "libtensorflow_cc" in maps
