@@ -1,0 +1,1 @@
+"""Pictures of samples, as a contact sheet or in a notebook."""

@@ -1,0 +1,124 @@
+"""Turns a sample into pictures, for the fields that look like images, and captions for the rest."""
+
+import colorsys
+import io
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from materialize.schema.fields import Schema
+from materialize.schema.tree import flatten_like
+
+_ENCODINGS = ("JPEG", "PNG", "GIF", "BMP", "WEBP")
+_CHANNELS = (1, 3, 4)
+# A narrower table is more likely boxes or key points than a grey image.
+_SMALLEST_SIDE = 8
+_MOST_CLASSES = 32
+_CAPTION_LENGTH = 120
+
+
+class Shown(NamedTuple):
+    pictures: list[Image.Image]
+    captions: list[str]
+
+
+def show(schema: Schema, sample: Any, side: int) -> Shown:
+    """Each picture is RGB and fits a square of `side` pixels."""
+    shown = Shown([], [])
+    values = flatten_like(schema.tree, sample)
+    arrays = [_pixels(value) for value in values]
+    several = sum(array is not None for array in arrays) > 1
+    for name, value, array in zip(schema.tree.names(), values, arrays, strict=True):
+        if array is None:
+            label = f"field {name}" if name[0].isdigit() else name
+            shown.captions.append(_shortened(f"{label}: {_text(value)}"))
+        elif several and _is_mask(array, comes_first=not shown.pictures):
+            shown.pictures.append(_fitted(_coloured(array[..., 0]), side, smooth=False))
+        else:
+            shown.pictures.append(_fitted(_levels(array), side, smooth=True))
+    return shown
+
+
+def _pixels(value: Any) -> NDArray[Any] | None:
+    """The value as (height, width, 1, 3 or 4), or None if it is no image."""
+    array = _decoded(value) if isinstance(value, bytes) else np.asarray(value)
+    if array is None or array.dtype == object or array.ndim < 2 or not array.size:
+        return None
+    if array.ndim == 2:
+        is_image = isinstance(value, bytes) or min(array.shape) >= _SMALLEST_SIDE
+        return array[..., None] if is_image else None
+    while array.ndim > 3:  # The middle of a clip or a volume.
+        array = array[len(array) // 2]
+    if array.shape[-1] in _CHANNELS:
+        return array
+    if min(array.shape[1:]) >= _SMALLEST_SIDE and array.shape[0] in _CHANNELS:
+        return np.moveaxis(array, 0, -1)
+    return array[..., :1] if min(array.shape[:2]) >= _SMALLEST_SIDE else None
+
+
+def _decoded(data: bytes) -> NDArray[Any] | None:
+    try:
+        with Image.open(io.BytesIO(data), formats=_ENCODINGS) as image:
+            grey = image.mode in ("L", "I", "I;16")
+            return np.asarray(image if grey else image.convert("RGB"))
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
+        return None
+
+
+def _is_mask(array: NDArray[Any], comes_first: bool) -> bool:
+    if array.shape[-1] != 1 or array.dtype.kind not in "biu":
+        return False
+    classes = np.unique(array)
+    could_be_flat_grey = comes_first and array.dtype == np.uint8 and classes[-1] >= _MOST_CLASSES
+    return len(classes) <= _MOST_CLASSES and not could_be_flat_grey
+
+
+def _coloured(mask: NDArray[Any]) -> NDArray[np.uint8]:
+    """A class has the same colour in every sample. Class 0 is black."""
+    classes, places = np.unique(mask, return_inverse=True)
+    # Steps of the golden ratio keep neighbouring classes far apart in hue.
+    colours = [colorsys.hsv_to_rgb(int(c) * 0.618034 % 1, 0.7, bool(c)) for c in classes]
+    return np.array(np.take(colours, places.reshape(mask.shape), 0) * 255, np.uint8)
+
+
+def _levels(array: NDArray[Any]) -> NDArray[np.uint8]:
+    """Reads 0 to 1, -1 to 1 and 0 to 255 as those ranges, and stretches any other."""
+    array = array[..., :3]
+    if array.dtype != np.uint8:
+        values = (np.abs(array) if array.dtype.kind == "c" else array).astype(np.float64)
+        finite = values[np.isfinite(values)]
+        low, high = (finite.min(), finite.max()) if finite.size else (0, 1)
+        # Interpolation overshoots a little, which should not change the range.
+        usual = [(0, 1), (-1, 1)] + ([(0, 255)] if high > 16 else [])
+        fitting = ((a, b) for a, b in usual if a - 0.05 <= low and high <= b * 1.05)
+        low, high = next(fitting, (low, high))
+        values = np.nan_to_num(values, nan=low, posinf=high, neginf=low)
+        array = ((values - low) / (high - low or 1) * 255).clip(0, 255).round().astype(np.uint8)
+    return np.broadcast_to(array, (*array.shape[:2], 3))
+
+
+def _fitted(rgb: NDArray[np.uint8], side: int, smooth: bool) -> Image.Image:
+    image = Image.fromarray(np.ascontiguousarray(rgb))
+    scale = side / max(image.size)
+    size = max(round(image.width * scale), 1), max(round(image.height * scale), 1)
+    shrinks = smooth and scale < 1
+    return image.resize(size, Image.Resampling.LANCZOS if shrinks else Image.Resampling.NEAREST)
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, bytes):
+        text = value[: 4 * _CAPTION_LENGTH].decode(errors="replace")
+        is_text = "\0" not in text and "\ufffd" not in text[:_CAPTION_LENGTH]
+        return text if is_text else f"{len(value):,} bytes"
+    array = np.asarray(value)
+    if array.ndim:
+        items = [_text(item) for item in array[:6]] + ["..."] * (len(array) > 6)
+        return f"[{', '.join(items)}]"
+    return str(array) if array.dtype.kind in "biu" else f"{array.item():.4g}"
+
+
+def _shortened(text: str) -> str:
+    text = " ".join(text.split())
+    return text if len(text) <= _CAPTION_LENGTH else text[: _CAPTION_LENGTH - 3] + "..."
