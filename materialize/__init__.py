@@ -18,6 +18,7 @@ from materialize.errors import (
 from materialize.sources.indexed import indexed
 from materialize.streaming.following import follow
 from materialize.streaming.stream import Stream, StreamStats, stream
+from materialize.tools.adopt import adopt
 from materialize.tpu.check import check_tpu
 from materialize.tpu.report import TpuProblem, TpuReport
 
@@ -36,6 +37,7 @@ __all__ = [
     "TpuProblem",
     "TpuReport",
     "UsageError",
+    "adopt",
     "build",
     "check_tpu",
     "follow",

@@ -1,0 +1,1 @@
+"""Work on whole caches: list, prune, convert, export, copy and adopt."""

@@ -1,0 +1,35 @@
+"""Decides whether writing a cache to a place would destroy anything there."""
+
+from materialize.errors import CorruptCacheError, UsageError
+from materialize.storage.folder import Folder, refuse_foreign
+from materialize.storage.manifest import Manifest, read_manifest
+from materialize.storage.stores import LocalStore, Store
+
+
+def same_place(one: Store, other: Store) -> bool:
+    if isinstance(one, LocalStore) and isinstance(other, LocalStore):
+        return one.path.resolve() == other.path.resolve()
+    return one.url == other.url
+
+
+def refuse_other_cache(manifest: Manifest, target: Store, remedy: str) -> None:
+    """Passes only if every sample that `target` holds is in `manifest` too."""
+    refuse_foreign(target)
+    try:
+        stored = read_manifest(target)
+        draft = Folder(target.path).read_draft() if isinstance(target, LocalStore) else None
+    except CorruptCacheError:
+        raise UsageError(f"{target.url} holds a cache with a damaged manifest. {remedy}") from None
+    if draft and draft.key != manifest.key:
+        what = f"an unfinished build of a different cache, from {draft.source}"
+    elif stored is None:
+        return
+    elif (stored.key, stored.lineage) != (manifest.key, manifest.lineage):
+        what = f"a different cache, from {stored.source}"
+    elif stored.replaced != manifest.replaced:
+        what = "a different window of this source's samples"
+    elif stored.count > manifest.count:
+        what = f"more samples of this source, {stored.count:,} against {manifest.count:,}"
+    else:
+        return
+    raise UsageError(f"{target.url} holds {what}. {remedy}")
