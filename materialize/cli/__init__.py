@@ -1,0 +1,1 @@
+"""The `materialize` command. docs/cli.md is its manual."""

@@ -1,0 +1,138 @@
+"""Reads the caches that a project lists in TOML."""
+
+import re
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import tomli
+
+from materialize.cli.importing import suggestion
+from materialize.errors import UsageError, warn
+
+KEYS = (
+    "source", "n", "path", "args", "kwargs", "format", "seed", "independent", "workers", "batched",
+    "signature", "version", "depends_on", "on_stale", "progress", "shard_size",
+)  # fmt: skip
+_PLACES = ("source", "path", "signature", "depends_on")
+_SLASHES = 'Write paths with forward slashes, as in "cache/crops", on Windows too.'
+_EXAMPLE = 'a [tool.materialize.caches.NAME] table with source = "file.py:name" and n = 1000'
+
+
+class Config(NamedTuple):
+    file: Path
+    caches: dict[str, dict[str, Any]]
+
+
+def find_config(given: str | None) -> Config:
+    """Reads the given file, or the nearest pyproject.toml at or above the working folder."""
+    if given is not None:
+        file = Path(given).expanduser().absolute()
+        if not file.is_file():
+            raise UsageError(f"There is no file at {file}. Check --config.")
+        return read_config(file)
+    for folder in (Path.cwd(), *Path.cwd().parents):
+        if (folder / "pyproject.toml").is_file():
+            return read_config(folder / "pyproject.toml")
+    raise UsageError(
+        "Give a SOURCE, as package.module:name or file.py:name, or a --config file. "
+        f"Or add to pyproject.toml {_EXAMPLE}."
+    )
+
+
+def read_config(file: Path) -> Config:
+    document = _parse(file)
+    tools = _table(document.get("tool", {}), f"{file}: tool")
+    if "materialize" in tools:
+        if "caches" in document:
+            raise UsageError(f"{file} has both [caches] and [tool.materialize]. Use one of them.")
+        own = _table(tools["materialize"], f"{file}: tool.materialize")
+    elif "caches" in document or (file.name != "pyproject.toml" and not tools):
+        own = {key: value for key, value in document.items() if key != "tool"}
+    else:
+        own = {}
+    for key in own:
+        _refuse_unknown(key, ["caches"], str(file))
+    caches = _table(own.get("caches", {}), f"{file}: caches")
+    if not caches:
+        raise UsageError(
+            f"{file} lists no caches. Add {_EXAMPLE}, or give a SOURCE as package.module:name."
+        )
+    return Config(
+        file, {name: _cache(table, f"{file}, cache {name!r}") for name, table in caches.items()}
+    )
+
+
+def _parse(file: Path) -> dict[str, Any]:
+    try:
+        text = file.read_bytes().decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise UsageError(f"{file} is not UTF-8 text. Save it again as UTF-8.") from None
+    try:
+        return tomli.loads(text)
+    except tomli.TOMLDecodeError as error:
+        at = re.search(r"line (\d+)", str(error))
+        line = text.split("\n")[int(at[1]) - 1] if at else text
+        if "\0" in text:
+            remedy = "It looks like UTF-16. Save it again as UTF-8."
+        elif "\\" in line:
+            remedy = f"In double quotes, a backslash starts an escape. {_SLASHES}"
+        else:
+            remedy = f"Correct this line: {line.strip()[:200]!r}" if at else "Correct it."
+        raise UsageError(f"{file} is not valid TOML: {error}. {remedy}") from None
+
+
+def _table(value: Any, where: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise UsageError(f"{where} must be a table, got {value!r}. Each cache is {_EXAMPLE}.")
+    return value
+
+
+def _refuse_unknown(key: str, known: Collection[str], where: str) -> None:
+    if key.replace("-", "_") not in known:
+        hint = suggestion(key.lower(), known) or f" The keys are: {', '.join(known)}."
+        raise UsageError(f"{where}: unknown key {key!r}.{hint}")
+
+
+def _cache(table: Any, where: str) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    for written, value in _table(table, where).items():
+        _refuse_unknown(written, KEYS, where)
+        key = written.replace("-", "_")
+        if key in options:
+            raise UsageError(f"{where}: {key} is given twice, with - and with _. Keep one.")
+        options[key] = value
+    if "source" not in options:
+        raise UsageError(f'{where} has no source. Add source = "package.module:name".')
+    if not isinstance(options.get("args", []), list):
+        raise UsageError(f"{where}: args must be an array, such as args = [224].")
+    if not isinstance(options.get("kwargs", {}), dict):
+        raise UsageError(f"{where}: kwargs must be a table, such as kwargs = {{ size = 224 }}.")
+    for key in _PLACES:
+        value = options.get(key)
+        for place in value if key == "depends_on" and isinstance(value, list) else [value]:
+            if place is not None:
+                _check_place(place, f"{where}: {key}")
+    for text in _texts([options.get("args"), options.get("kwargs")]):
+        # An argument may mean its tab or its newline, so this is no error.
+        if re.fullmatch(r"[^ ]*[\w:.][\b\t\n\f\r\x1b]\w[^ ]*", text):
+            warn(f"{where}: a backslash made a control character in {text!r}. {_SLASHES}")
+    return options
+
+
+def _check_place(value: Any, where: str) -> None:
+    if not isinstance(value, str) or not value:
+        raise UsageError(f"{where} must be text in quotes, and not empty, got {value!r}.")
+    if re.search(r"[\x00-\x1f\\]", value):
+        raise UsageError(
+            f"{where} has a backslash, or a control character that TOML made of one: {value!r}. "
+            + _SLASHES
+        )
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts(item)

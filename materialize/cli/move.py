@@ -1,0 +1,47 @@
+"""The commands that make one cache from another: `convert` and `copy`."""
+
+from typing import Literal
+
+import click
+from humanfriendly import format_size
+from humanfriendly.text import pluralize
+
+from materialize.storage.manifest import Format
+from materialize.tools.convert import convert as convert_cache
+from materialize.tools.copy import copy as copy_cache
+from materialize.tools.tfrecord import export_tfrecord
+
+
+@click.command(short_help="Change a cache's format, or export TFRecords.")
+@click.argument("path")
+@click.argument("dst")
+@click.option("--format", type=click.Choice(["tf", "hdf5", "tfrecord"]), required=True)
+def convert(path: str, dst: str, format: Format | Literal["tfrecord"]) -> None:
+    """Write the cache at PATH to DST in another format. The source is not needed.
+
+    A tf or hdf5 result is still a hit for the same source, and DST may be PATH itself. A tfrecord
+    result is a folder of tf.train.Example files for other tools, with features.json as its guide.
+    """
+    if format == "tfrecord":
+        files = export_tfrecord(path, dst)
+        click.echo(f"Exported {pluralize(len(files), 'TFRecord file')} to {files[0].parent}")
+    else:
+        cache = convert_cache(path, dst, format)
+        click.echo(f"Wrote {len(cache):,} samples as {format} to {cache.path}")
+
+
+@click.command(short_help="Copy a cache to or from an object store.")
+@click.argument("src")
+@click.argument("dst")
+@click.option("--overwrite", is_flag=True, help="Replace a different cache at DST.")
+def copy(src: str, dst: str, overwrite: bool) -> None:
+    """Copy the cache at SRC to DST. Each is a folder, or a URL that fsspec can open.
+
+    Every file is read back and checked, and DST becomes a cache only when all have arrived. Run it
+    again to resume.
+
+    \b
+      materialize copy cache/crops s3://bucket/crops
+    """
+    sent = copy_cache(src, dst, overwrite=overwrite)
+    click.echo(f"Copied {format_size(sent)} to {dst}" if sent else f"{dst} is up to date.")
