@@ -27,4 +27,10 @@ def stoppable(seconds: float | None) -> Iterator[threading.Event]:
             stack.callback(signal.signal, signal.SIGALRM, signal.signal(signal.SIGALRM, interrupt))
             stack.callback(signal.setitimer, signal.ITIMER_REAL, 0)
             signal.setitimer(signal.ITIMER_REAL, seconds)
-        yield stop
+        try:
+            yield stop
+        except Exception as error:
+            # An extension module that is stopped as it loads raises ImportError instead.
+            if stop.is_set():
+                raise Stopped from error
+            raise

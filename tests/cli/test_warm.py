@@ -127,6 +127,23 @@ def test_a_stopped_build_goes_on_where_it_was(cli, drawn, monkeypatch, name, sta
     assert labels(load("c")) == [*range(10)]
 
 
+@pytest.mark.parametrize("reaction", ["pass", "raise ImportError"])
+def test_a_stop_that_the_source_catches_is_still_a_stop(cli, reaction):
+    write_script(
+        "catching.py",
+        f"""
+        import signal
+        def source():
+            try:
+                signal.raise_signal(signal.SIGTERM)
+            except BaseException:
+                {reaction}
+            yield from range(100)
+        """,
+    )
+    assert "Stopped early" in cli("warm catching:source -n 100 --path c", 4).stderr
+
+
 def test_the_time_limit_ends_a_wait_for_another_builder(cli, project):
     with Folder(project / "c").locked():
         assert "Stopped early" in cli("warm data:tiles -n 1 --path c --time-limit 0.2", 4).stderr
