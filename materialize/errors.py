@@ -1,5 +1,8 @@
 """Everything that materialize raises or warns of."""
 
+import inspect
+import itertools
+import traceback
 import warnings
 from collections.abc import Sequence
 
@@ -41,4 +44,8 @@ class MaterializeWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, MaterializeWarning, stacklevel=2)
+    """Points the warning at the caller's own line."""
+    stack = traceback.walk_stack(inspect.currentframe())
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in stack)
+    ours = itertools.takewhile(lambda name: name.startswith("materialize."), modules)
+    warnings.warn(message, MaterializeWarning, stacklevel=1 + len(list(ours)))

@@ -94,12 +94,20 @@ class Assembler:
             self._take(offer)
         if offer.span.block.stop <= self.cursor:
             self._used_up.append(self.waiting.pop(0).span)
-        if self._pending_rows and (self._shard_is_full() or self.count == self.window):
+        if self._pending_rows and self._shard_is_full():
             self.seal()
         return True
 
     def _shard_is_full(self) -> bool:
+        # A window's shards are never merged, and one ends at n so that the first n can be loaded.
+        if self.window and (self.count == self.window or self._pending_is_a_shard()):
+            return True
         return self._pending_bytes >= self.shard_bytes or self._pending_rows >= self.shard_rows
+
+    def _pending_is_a_shard(self) -> bool:
+        block = self._pending[0].block
+        whole = len(self._pending) == 1 and self._pending_rows == block.rows
+        return whole and block.format == self.draft.format
 
     def _take(self, offer: Offer) -> None:
         block, low = offer.span.block, offer.rows_until(self.cursor)
@@ -157,51 +165,39 @@ class Assembler:
         """Turns what is pending into a shard, and deletes the chunks that it replaces."""
         if not self._pending or not self.schema:
             return
-        block = self._pending[0].block
-        whole = len(self._pending) == 1 and self._pending_rows == block.rows
-        reused = whole and block.format == self.draft.format
+        block, reused = self._pending[0].block, self._pending_is_a_shard()
         if not reused:
-            number = self._next_number()
-            block = seal(
-                self.folder.path,
-                self.draft.format,
-                number,
-                self.schema,
-                self._pending,
-                self._sealed_to,
-            )
+            number = self._sealed[-1].block.number + 1 if self._sealed else 0
+            path, format = self.folder.path, self.draft.format
+            block = seal(path, format, number, self.schema, self._pending, self._sealed_to)
         self._sealed.append(Span(self.folder, block, 0, block.rows))
         self._sealed_to = block.stop
         self._pending, self._pending_rows, self._pending_bytes = [], 0, 0
-        if reused and self.waiting and self.waiting[0].span.block.format != "chunk":
-            # Nothing is new, and a draft written now would forget the shards that follow.
-            return
-        retired = []
+        # Passing over stored shards changes nothing, so it is recorded only at the last of them.
+        if not (reused and self.waiting and self.waiting[0].span.store is self.folder):
+            self._record()
+
+    def _record(self) -> None:
+        """Writes the new state down, and only then deletes what it no longer needs."""
         while self.window and self.count - self.dropped - self._sealed[0].rows >= self.window:
-            retired.append(self._sealed.pop(0))
-            self.dropped += retired[-1].rows
+            self._used_up.append(self._sealed.pop(0))
+            self.dropped += self._used_up[-1].rows
         later = tuple(o.span.block for o in self.waiting if o.span.store is self.folder)
         manifest = self.manifest()
         draft = msgspec.structs.replace(
             manifest, shards=manifest.shards + later, target=self.draft.target, listing=""
         )
         self.folder.write_draft(draft)
-        windowed = self.window and (self.count >= self.window or self.dropped)
-        if windowed:
+        is_window = bool(self.window and (self.count >= self.window or self.dropped))
+        if is_window:
             self.folder.publish(manifest)
         self.before_deleting()
         for span in self._used_up:
-            if span.block.format == "chunk":
-                self.folder.journal.remove(span.block.table)
-        if windowed:
-            for name in {
-                n for s in retired + self._used_up for n in s.block.files
-            } - draft.files.keys():
-                self.folder.remove(name)
+            # Until a new manifest is published, the old one still needs its shards.
+            if is_window or span.block.format == "chunk":
+                for name in span.block.files.keys() - draft.files.keys():
+                    span.store.remove(name)
         self._used_up = []
-
-    def _next_number(self) -> int:
-        return int(self._sealed[-1].block.table.split("-")[1]) + 1 if self._sealed else 0
 
     def snapshot(self) -> Snapshot:
         """What a follower may read now."""

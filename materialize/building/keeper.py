@@ -33,7 +33,6 @@ class Keeper:
         self._asked = self._answered = 0
         self._closing = False
         self._thread = threading.Thread(target=self._run, daemon=True)
-        assembler.before_deleting = self._show
 
     def __enter__(self) -> "Keeper":
         self._show()

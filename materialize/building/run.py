@@ -72,6 +72,7 @@ class Run:
                 offer_shards(assembler, earlier, report=earlier is finished)
         self._finder.scan(distrust=True)
         assembler.on_suspicion = self._check_streams
+        assembler.before_deleting = lambda: self._heartbeat.show(assembler.snapshot())
         stored = finished.replaced + finished.count if finished else 0
         if n is not None and not self._request.refresh:
             assembler.target = max(assembler.dropped + n, stored)
@@ -102,7 +103,8 @@ class Run:
             raise ordered_error(request.workers or 1)
         if drawer.length is not None:
             assembler.pass_end = cursor_of(min(drawer.length, MAX_SAMPLES))
-            if not drawer.cycles or request.n is None or not drawer.length:
+            one_pass = request.n is None and assembler.total is None
+            if one_pass or not drawer.cycles or not drawer.length:
                 assembler.end = min(assembler.end, assembler.pass_end)
                 assembler.ends_for_good = not drawer.cycles
         elif drawer.splits and request.n is None:

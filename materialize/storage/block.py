@@ -53,6 +53,10 @@ class Block(msgspec.Struct, frozen=True):
     fields: tuple[FileName, ...]
     files: dict[FileName, File]
 
+    @property
+    def number(self) -> int:
+        return int(self.table.split("-")[1])
+
     def validate(self, schema: Schema) -> None:
         """Raises `ValueError` unless the files have room for what the block claims."""
         if not {self.table, *self.fields} <= self.files.keys() or self.first > self.stop:

@@ -103,8 +103,8 @@ class Folder(LocalStore):
         return draft.stop > manifest.stop or self._rows_in_chunks(draft.lineage, manifest.stop) > 0
 
     def sweep_journal(self, lineage: str) -> None:
-        """Deletes half-written files, and the status that an earlier builder left."""
-        for name in self.journal.sizes().keys() - {DRAFT, *self.chunk_names(lineage)}:
+        """Deletes half-written files, and chunks from a killed build of another source."""
+        for name in self.journal.sizes().keys() - {DRAFT, STATUS, *self.chunk_names(lineage)}:
             self.journal.remove(name)
 
     def clear_journal(self) -> None:

@@ -125,7 +125,7 @@ def child_main(report_to: int) -> None:
     try:
         ensure(pickle.load(sys.stdin.buffer))
     except Stopped:
-        pass
+        sys.exit(128 + signal.SIGTERM)
     except Exception as error:
         ours = isinstance(error, MaterializeError | OSError)
         sent = error if ours else SourceError(f"The background build failed: {error!r}")

@@ -84,7 +84,7 @@ def scenarios(format, origin):
 
 
 class Fault:
-    """Counts operations under `root`. From number `at` on, the disk is full; or the process dies."""
+    """At operation number `at` under `root`: an error, a disk that stays full, or death."""
 
     def __init__(self, root, at, mode):
         self.root, self.left, self.mode = str(root), at, mode

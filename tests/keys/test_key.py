@@ -187,15 +187,29 @@ def values():
     large = np.zeros(100_000)
     return [
         *(1, 1.0, True, "1", b"1", [1], (1,), {1}, {1: 1}, None, Path("1"), range(1), np.int64(1)),
-        *(large, large.reshape(10, -1), large.astype("f4"), np.where(np.arange(100_000) == 777, 1.0, 0)),
+        *(
+            large,
+            large.reshape(10, -1),
+            large.astype("f4"),
+            np.where(np.arange(100_000) == 777, 1.0, 0),
+        ),
         *(np.array(["a"]), np.array(["b"]), np.ma.array([1], mask=[0]), np.ma.array([1], mask=[1])),
-        *(frame, frame.assign(b=["x", "z"]), frame.rename(columns={"a": "c"}), frame[::-1], frame.a),
+        *(
+            frame,
+            frame.assign(b=["x", "z"]),
+            frame.rename(columns={"a": "c"}),
+            frame[::-1],
+            frame.a,
+        ),
         *(np.random.default_rng(1), np.random.default_rng(2), np.sin, np.cos, np.random.rand, len),
         *(functools.partial(max, 1), functools.partial(max, 2), types.SimpleNamespace(a=1)),
-        *(keras.applications.resnet.preprocess_input, keras.applications.mobilenet.preprocess_input),
+        *(
+            keras.applications.resnet.preprocess_input,
+            keras.applications.mobilenet.preprocess_input,
+        ),
         *(keras.Sequential([keras.layers.RandomZoom(zoom)]) for zoom in (0.1, 0.2)),
         *(keras.layers.Rescaling(1, dtype=dtype) for dtype in ("int32", "int64")),
-    ]  # fmt: skip
+    ]
 
 
 def test_arguments_count_by_content():

@@ -1,0 +1,1 @@
+"""Benchmarks beside peers. `python -m benchmarks` rewrites the tables of docs/performance.md."""

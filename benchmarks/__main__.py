@@ -1,0 +1,18 @@
+"""Usage: python -m benchmarks [NAME ...]. Run nothing else on the machine meanwhile."""
+
+import importlib
+import os
+import sys
+import tempfile
+import warnings
+from pathlib import Path
+
+from benchmarks.report import publish
+
+NAMES = ("reading", "scale", "building", "startup", "live", "training")
+
+os.environ.update(TF_CPP_MIN_LOG_LEVEL="3", HF_DATASETS_OFFLINE="1")
+warnings.filterwarnings("ignore", "The shape of field")
+for name in sys.argv[1:] or NAMES:
+    with tempfile.TemporaryDirectory() as scratch:
+        publish(name, importlib.import_module(f"benchmarks.{name}").run(Path(scratch)))

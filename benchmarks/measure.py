@@ -1,0 +1,78 @@
+"""Timing, memory, and fresh processes."""
+
+import collections
+import json
+import os
+import re
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+
+def interleaved(trials: Mapping[Any, Callable[[], Any]], repeats: int) -> dict[Any, list[Any]]:
+    """Runs each trial in turn, round after round, so that drift in the machine hits all alike."""
+    results = collections.defaultdict(list)
+    for _ in range(repeats):
+        for name, trial in trials.items():
+            results[name].append(trial())
+    return results
+
+
+def epochs_rate(dataset: Iterable[Any], samples: int, seconds: float = 0.8) -> float:
+    """Samples a second over whole epochs, each with a new iterator, as `fit` would read them."""
+    started, epochs = time.perf_counter(), 0
+    while not epochs or time.perf_counter() - started < seconds:
+        collections.deque(dataset, 0)
+        epochs += 1
+    return epochs * samples / (time.perf_counter() - started)
+
+
+def private_megabytes(process: psutil.Process) -> float:
+    """Anonymous memory of a process and its children. Mapped files are the kernel's to drop."""
+    total = 0
+    for member in (process, *process.children(recursive=True)):
+        try:
+            found = re.search(r"RssAnon:\s*(\d+)", Path(f"/proc/{member.pid}/status").read_text())
+        except OSError:
+            continue
+        total += int(found[1]) if found else 0
+    return total / 1000
+
+
+class PeakMemory:
+    def __enter__(self) -> "PeakMemory":
+        self.megabytes, self._done = private_megabytes(psutil.Process()), threading.Event()
+        threading.Thread(target=self._watch, daemon=True).start()
+        return self
+
+    def _watch(self) -> None:
+        while not self._done.wait(0.05):
+            self.megabytes = max(self.megabytes, private_megabytes(psutil.Process()))
+
+    def __exit__(self, *_: object) -> None:
+        self._done.set()
+
+
+def in_new_process(function: Callable[..., Any], *args: Any) -> Any:
+    code = (
+        f"import json, sys; from {function.__module__} import {function.__name__} as f;"
+        "print(json.dumps(f(*json.loads(sys.argv[1]))))"
+    )
+    command = [sys.executable, "-c", code, json.dumps(args, default=str)]
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(done.stderr)
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def drop_from_page_cache(folder: Path) -> None:
+    for path in folder.iterdir():
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

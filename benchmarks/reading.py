@@ -1,0 +1,95 @@
+"""Samples a second from a warm page cache, at batch 64."""
+
+import functools
+import shutil
+import statistics
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+from benchmarks import peers, workloads
+from benchmarks.measure import epochs_rate, interleaved
+from benchmarks.report import DOCS, against, new_figure, ratio, spread, table
+from materialize import build
+
+# The source, n, and the targets when shuffled and when unbatched.
+WORKLOADS: dict[str, Any] = {
+    "224x224x3 uint8": (workloads.free, (workloads.LARGE,), 10_000, (3, 1.3)),
+    "64x64x3 float32": (workloads.free, ((64, 64, 3), "float32"), 10_000, (3, 1.3)),
+    "32x32x3 uint8": (workloads.free, (workloads.SMALL,), 100_000, (1.3, 0.9)),
+    "JPEG, ragged boxes": (workloads.jpegs_and_boxes, (), 10_000, (0, 0)),
+}
+PEERS = {
+    "stock `.cache(path)`": peers.stock_cache,
+    "`Dataset.load`": peers.saved,
+    "TFRecord": peers.tfrecord,
+    "h5py generator": peers.h5py_generator,
+}
+FORMATS = ("tf", "hdf5")
+REPEATS = 5
+
+
+def measure(folder: Path, source: Any, args: Any, n: int) -> dict[str, list[float]]:
+    datasets, fixed = {}, source is workloads.free
+    for format in FORMATS:
+        cache = build(source, n, folder / format, args=args, format=format, progress=False)
+        datasets[f"**{format}**, exact shuffle"] = cache.dataset(batch_size=64, shuffle=True)
+        datasets[f"**{format}**, in order"] = cache.dataset(batch_size=64)
+        single = cache.dataset()
+        datasets[f"**{format}**, then `.batch(64)`"] = (
+            single.batch(64) if fixed else single.ragged_batch(64)
+        )
+    for name, store in PEERS.items():
+        if fixed or store is not peers.h5py_generator:
+            read = store(single, folder)
+            datasets[f"{name}, `shuffle(1024)`"], datasets[f"{name}, in order"] = (
+                read(True),
+                read(False),
+            )
+    if fixed:
+        column = next((folder / "tf").glob("*.data-00000-*"))
+        datasets["Limit: NumPy memmap gather"] = peers.MemmapGather(column, n, cache[0][0].nbytes)
+    datasets["Limit: empty pipeline"] = tf.data.Dataset.range(n).batch(64)
+    for dataset in datasets.values():
+        epochs_rate(dataset, n, 0)
+    trials = {name: functools.partial(epochs_rate, data, n) for name, data in datasets.items()}
+    return interleaved(trials, REPEATS)
+
+
+def run(scratch: Path) -> list[str]:
+    rates = {}
+    for name, (source, args, n, _) in WORKLOADS.items():
+        rates[name] = measure(scratch / "data", source, args, n)
+        shutil.rmtree(scratch / "data")
+    readers = list(next(iter(rates.values())))
+    rows = [[r, *(spread(of[r]) if r in of else "" for of in rates.values())] for r in readers]
+    verdicts = []
+    for format in FORMATS:
+        shuffled = [f"**{format}**, exact shuffle, against the fastest shuffled peer"]
+        unbatched = [f"**{format}**, then `.batch(64)`, against the stock cache in order"]
+        for name, of in rates.items():
+            targets = WORKLOADS[name][3]
+            best = max((of[r] for r in of if "1024" in r), key=statistics.median)
+            shuffled.append(against(ratio(of[f"**{format}**, exact shuffle"], best), targets[0]))
+            ours, stock = (
+                of[f"**{format}**, then `.batch(64)`"],
+                of["stock `.cache(path)`, in order"],
+            )
+            unbatched.append(against(ratio(ours, stock), targets[1]))
+        verdicts += [shuffled, unbatched]
+    plot(rates, [reader for reader in readers if "shuffle" in reader])
+    return [table(["Ratio", *rates], verdicts), table(["Samples a second", *rates], rows)]
+
+
+def plot(rates: dict[str, dict[str, list[float]]], readers: list[str]) -> None:
+    figure, axes = new_figure(len(rates), 2.8)
+    labels = [reader.replace("`", "").replace("**", "") for reader in readers]
+    for axis, (name, of) in zip(axes, rates.items(), strict=True):
+        values = [statistics.median(of.get(reader, [0])) / 1000 for reader in readers]
+        colours = ["tab:blue" if "exact" in reader else "tab:gray" for reader in readers]
+        bars = axis.barh(labels, values, color=colours)
+        axis.bar_label(bars, [f" {value:.1f}" if value else " not run" for value in values])
+        axis.set(title=name, xlabel="thousand samples a second", xlim=(0, 1.3 * max(values)))
+    axes[0].invert_yaxis()
+    figure.savefig(DOCS / "images" / "reading.png", dpi=90)

@@ -1,0 +1,45 @@
+"""Tables and plots for docs/performance.md."""
+
+import re
+import statistics
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+DOCS = Path(__file__).parents[1] / "docs"
+
+
+def spread(values: Sequence[float], digits: int = 0) -> str:
+    """The median, and half the range as a share of it."""
+    middle = statistics.median(values)
+    return f"{middle:,.{digits}f} ±{(max(values) - min(values)) / 2 / middle:.0%}"
+
+
+def ratio(ours: Sequence[float], theirs: Sequence[float]) -> float:
+    return statistics.median(ours) / statistics.median(theirs)
+
+
+def against(value: float, target: float) -> str:
+    return f"{value:.2f}x" + ("" if value >= target else " **missed**")
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
+
+
+def new_figure(columns: int, height: float) -> Any:
+    import matplotlib
+
+    matplotlib.use("agg")
+    from matplotlib import pyplot
+
+    width = 7 if columns == 1 else 3 * columns + 1
+    return pyplot.subplots(1, columns, figsize=(width, height), sharey=True, layout="constrained")
+
+
+def publish(name: str, sections: list[str]) -> None:
+    text, page = "\n".join(sections), DOCS / "performance.md"
+    print(text, flush=True)
+    between = re.compile(rf"(?s)(?<=<!-- {name} -->\n).*?(?=<!-- /{name} -->)")
+    page.write_text(between.sub(lambda _: text, page.read_text()))
