@@ -17,7 +17,7 @@ def batch_of(selection: Selection, raw: Raw, options: ReadOptions) -> Any:
 
 def samples_of(selection: Selection, raw_batches: tf.data.Dataset) -> tf.data.Dataset:
     """Serves single samples. A step for each costs more than the reading, so only where needed."""
-    if all(served.field.row_bytes and not served.pad_to for served in selection.fields):
+    if all(served.is_plain and not served.pad_to for served in selection.fields):
         return raw_batches.map(lambda *raw: selection.tree.pack(raw)).unbatch()
 
     def sample(*raw: Any) -> Any:
@@ -39,10 +39,9 @@ def _flat(served: Served, strings: tf.Tensor, shapes: tf.Tensor) -> tf.Tensor:
 
 
 def _single(served: Served, value: Any) -> tf.Tensor:
-    if not served.field.row_bytes:
+    if not served.is_plain:
         value, shape = value
-        if served.field.shape:
-            value = tf.reshape(_flat(served, value[None], shape[None]), shape)
+        value = tf.reshape(_flat(served, value[None], shape[None]), shape)
     value = tf.ensure_shape(value, served.field.shape)
     if not served.pad_to:
         return value
@@ -51,15 +50,14 @@ def _single(served: Served, value: Any) -> tf.Tensor:
 
 def _batched(served: Served, values: Any, size: int | None) -> Any:
     shape = served.field.shape
-    if served.field.row_bytes:
+    if served.is_plain:
         values, shapes = tf.ensure_shape(values, (size, *shape)), tf.constant([shape], tf.int64)
     else:
         values, shapes = (
             tf.ensure_shape(values[0], [size]),
             tf.ensure_shape(values[1], [size, None]),
         )
-        if shape:
-            values = _shaped(served, _flat(served, values, shapes), shapes, size)
+        values = _shaped(served, _flat(served, values, shapes), shapes, size)
     return _padded(served, values, shapes, size) if served.pad_to else values
 
 

@@ -1,7 +1,7 @@
 """Takes rows out of mapped files, and checks them, in the graph.
 
-The result is raw: one entry for each served field. A field of fixed size is already its tensor.
-Any other is a pair: each sample's bytes as a string, and its shape.
+The result is raw: one entry for each served field. A field of fixed size, or of one string, is
+already its tensor. Any other is a pair: each sample's bytes as a string, and its shape.
 """
 
 from collections.abc import Callable, Sequence
@@ -70,7 +70,8 @@ def column(table: tf.Tensor, served: Served, which: int) -> tf.Tensor:
 
 def checked_raw(served: Served, values: tf.Tensor, table: tf.Tensor, url: Any) -> Any:
     values = _checked(values, _hashes(values) == column(table, served, CHECK), url)
-    if served.field.row_bytes:
+    if served.is_plain:
+        values.set_shape((None, *served.field.shape))
         return values
     return values, table[:, served.columns.start + SHAPE : served.columns.stop]
 

@@ -29,6 +29,12 @@ class Served:
     pad_to: tuple[int, ...] | None = None
     pad_value: Any = None
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether its raw form is already its tensor."""
+        # A scalar string's shape is an empty tensor, which crashes TensorFlow 2.16's unbatch.
+        return bool(self.field.row_bytes) or not self.field.shape
+
 
 class Selection:
     def __init__(self, schema: Schema, options: ReadOptions) -> None:
