@@ -8,7 +8,7 @@ from materialize.building.builder import ensure
 from materialize.building.request import OnStale, make_request
 from materialize.cache import Cache, mark_used
 from materialize.errors import warn
-from materialize.serving.options import Fields, PadTo, read_options
+from materialize.serving.options import Fields, PadTo, PadValue, read_options
 from materialize.storage.manifest import Format
 from materialize.storage.stores import PathLike, open_store
 
@@ -81,7 +81,7 @@ def materialize(
     in_memory: bool = False,
     fields: Fields | None = None,
     pad_to: PadTo | None = None,
-    pad_value: float = 0,
+    pad_value: PadValue = 0,
 ) -> "tf.data.Dataset":
     """Freezes the first `n` samples of `source` on disk, and serves them as a pure graph.
 

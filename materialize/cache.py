@@ -11,7 +11,7 @@ import humanfriendly
 
 from materialize.errors import CacheNotFoundError, CorruptCacheError, StaleCacheError
 from materialize.schema.fields import Schema
-from materialize.serving.options import Fields, PadTo, read_options
+from materialize.serving.options import Fields, PadTo, PadValue, read_options
 from materialize.storage.block import BlockReader, Span, cut
 from materialize.storage.folder import DAMAGE_NOTE, Folder, is_leftover
 from materialize.storage.manifest import MANIFEST, Manifest, read_manifest
@@ -86,7 +86,7 @@ class Cache:
         in_memory: bool = False,
         fields: Fields | None = None,
         pad_to: PadTo | None = None,
-        pad_value: float = 0,
+        pad_value: PadValue = 0,
     ) -> "tf.data.Dataset":
         """Serves the samples as a graph with no Python op, checking each one as it is read.
 

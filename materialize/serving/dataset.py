@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from materialize.schema.fields import Schema
 from materialize.serving.embedded import embed
+from materialize.serving.lean import lean_flat_map
 from materialize.serving.mapped import map_span, read_mapped
 from materialize.serving.options import ReadOptions
 from materialize.serving.order import Plan, seed_for_each_iteration
@@ -46,10 +47,7 @@ def serve(schema: Schema, spans: list[Span], options: ReadOptions) -> tf.data.Da
 
 
 def finish(iteration: Any, options: ReadOptions, cardinality: int) -> tf.data.Dataset:
-    # AutoGraph has nothing to convert here, and would take most of a second to find that out.
-    dataset = seed_for_each_iteration(options).flat_map(
-        tf.autograph.experimental.do_not_convert(lambda *element: iteration(element[-1]))
-    )
+    dataset = lean_flat_map(seed_for_each_iteration(options), lambda *e: iteration(e[-1]))
     dataset = dataset.apply(tf.data.experimental.assert_cardinality(cardinality))
     settings, policy = tf.data.Options(), tf.data.experimental.AutoShardPolicy
     settings.experimental_distribute.auto_shard_policy = (

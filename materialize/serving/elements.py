@@ -4,6 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from materialize.serving.lean import lean_flat_map, lean_map
 from materialize.serving.options import ReadOptions
 from materialize.serving.rows import Raw, from_bytes, require
 from materialize.serving.selection import Selection, Served
@@ -15,16 +16,29 @@ def batch_of(selection: Selection, raw: Raw, options: ReadOptions) -> Any:
     return selection.tree.pack(_batched(s, values, size) for s, values in pairs)
 
 
-def samples_of(selection: Selection, raw_batches: tf.data.Dataset) -> tf.data.Dataset:
-    """Serves single samples. A step for each costs more than the reading, so only where needed."""
-    if all(served.is_plain and not served.pad_to for served in selection.fields):
-        return raw_batches.map(lambda *raw: selection.tree.pack(raw)).unbatch()
+def elements_of(
+    selection: Selection, gulps: tf.data.Dataset, options: ReadOptions
+) -> tf.data.Dataset:
+    """Splits each gulp of raw rows into batches or samples. No batch spans two gulps."""
+    # A step for each element can cost more than reading it, so plain fields do without.
+    plain = all(served.is_plain and not served.pad_to for served in selection.fields)
 
-    def sample(*raw: Any) -> Any:
+    def split(*raw: Any) -> tf.data.Dataset:
+        values = selection.tree.pack(raw) if plain else raw
+        # Unlike unbatch, neither copies an element whose size is a multiple of 64 bytes.
+        if options.batch_size is None:
+            return tf.data.Dataset.from_tensor_slices(values)
+        whole = tf.data.Dataset.from_tensors(values)
+        return whole.rebatch(options.batch_size, options.drop_remainder)
+
+    def element(*raw: Any) -> Any:
+        if options.batch_size:
+            return batch_of(selection, raw, options)
         pairs = zip(selection.fields, raw, strict=True)
         return selection.tree.pack(_single(s, value) for s, value in pairs)
 
-    return raw_batches.unbatch().map(sample)
+    elements = lean_flat_map(gulps, split)
+    return elements if plain else lean_map(elements, element)
 
 
 def _flat(served: Served, strings: tf.Tensor, shapes: tf.Tensor) -> tf.Tensor:
@@ -41,7 +55,10 @@ def _flat(served: Served, strings: tf.Tensor, shapes: tf.Tensor) -> tf.Tensor:
 def _single(served: Served, value: Any) -> tf.Tensor:
     if not served.is_plain:
         value, shape = value
-        value = tf.reshape(_flat(served, value[None], shape[None]), shape)
+        if served.field.dtype == "string":
+            value = tf.reshape(_flat(served, value[None], shape[None]), shape)
+        else:
+            value = tf.reshape(from_bytes(value, served.field.dtype), shape)
     value = tf.ensure_shape(value, served.field.shape)
     if not served.pad_to:
         return value

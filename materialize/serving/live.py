@@ -12,7 +12,8 @@ import tensorflow as tf
 
 from materialize.schema.fields import Schema
 from materialize.serving.dataset import finish
-from materialize.serving.elements import batch_of, samples_of
+from materialize.serving.elements import elements_of
+from materialize.serving.lean import Traced, lean_map
 from materialize.serving.mapping import map_file_named_later
 from materialize.serving.options import ReadOptions
 from materialize.serving.order import shuffled_range
@@ -40,27 +41,16 @@ def serve_live(
     reader = _Rounds(folder, schema, selection, options, most, patience)
 
     def iteration(seed: tf.Tensor) -> tf.data.Dataset:
-        read = tf.function(
-            reader.read, input_signature=[tf.TensorSpec([2], tf.int64)], autograph=False
-        )
+        read = Traced(reader.read, tf.TensorSpec([2], tf.int64))
 
         def read_with_retries(number: tf.Tensor) -> Any:
             once = tf.data.Dataset.from_tensors(tf.stack([seed, number]))
             # Only the last attempt may fail, so real damage still raises.
-            attempts = once.repeat(_ATTEMPTS).map(read).ignore_errors().concatenate(once.map(read))
-            return attempts.take(1).get_single_element()
+            attempts = lean_map(once.repeat(_ATTEMPTS), read).ignore_errors()
+            return attempts.concatenate(lean_map(once, read)).take(1).get_single_element()
 
-        def split(raw: Raw, order: tf.Tensor) -> tf.data.Dataset:
-            def take(rows: tf.Tensor) -> Any:
-                values = tf.nest.map_structure(lambda part: tf.gather(part, rows), raw)
-                return batch_of(selection, values, options) if options.batch_size else values
-
-            size = options.batch_size or tf.size(order)
-            return tf.data.Dataset.from_tensor_slices(tf.reshape(order, (-1, size))).map(take)
-
-        rounds = tf.data.Dataset.counter().map(read_with_retries, num_parallel_calls=2)
-        elements = rounds.flat_map(split)
-        return elements if options.batch_size else samples_of(selection, elements)
+        rounds = lean_map(tf.data.Dataset.range(2**62), read_with_retries, 2)
+        return elements_of(selection, rounds, options)
 
     return finish(iteration, options, tf.data.INFINITE_CARDINALITY)
 
@@ -82,8 +72,8 @@ class _Rounds:
         """Returns the number of the first sample, and a row of words for each span."""
         folder = self._folder
         # A finished build has no status file, and its manifest holds the listing.
-        status = tf.data.Dataset.from_tensors(f"{folder.journal.url}/{STATUS}").map(_read_text)
-        manifest = tf.data.Dataset.from_tensors(f"{folder.url}/{MANIFEST}").map(_read_text)
+        status = _text_of(f"{folder.journal.url}/{STATUS}")
+        manifest = _text_of(f"{folder.url}/{MANIFEST}")
         text = status.ignore_errors().concatenate(manifest).take(1).get_single_element()
         text = tf.strings.regex_replace(text, r'(?s)^.*"listing": ?"([^"]*)".*$', r"\1")
         words = tf.strings.split(text, " ")
@@ -131,8 +121,8 @@ class _Rounds:
         drawn = tf.reshape(tf.cond(own <= _SHUFFLED_WHOLE, from_table, by_cipher), [-1])
         return drawn * hosts + offset
 
-    def read(self, seed: tf.Tensor) -> tuple[Raw, tf.Tensor]:
-        """Returns a round's rows, span by span, and the order in which to serve them."""
+    def read(self, seed: tf.Tensor) -> Raw:
+        """Reads a round's rows span by span, and returns them as they were drawn."""
         first, spans = self._listing()
         numbers = tf.strings.to_number(spans[:, :SPAN_WORDS], tf.int64)
         ends = tf.cumsum(numbers[:, 1] - numbers[:, 0])
@@ -152,8 +142,9 @@ class _Rounds:
         parts = tf.data.Dataset.from_tensor_slices(
             (touched, tf.cumsum(counts, exclusive=True), counts)
         )
-        raw = parts.map(read_span).rebatch(tf.size(drawn, tf.int64)).get_single_element()
-        return raw, tf.math.invert_permutation(by_position)
+        raw = lean_map(parts, read_span).rebatch(tf.size(drawn, tf.int64)).get_single_element()
+        order = tf.math.invert_permutation(by_position)
+        return tuple(tf.nest.map_structure(lambda part: tf.gather(part, order), raw))
 
     def _map(self, words: tf.Tensor, salt: tf.Tensor, table_offset: tf.Tensor) -> Mapped:
         in_journal = tf.strings.regex_full_match(words[0], CHUNK_FILE)
@@ -187,7 +178,11 @@ class _Rounds:
         )
 
 
-def _read_text(path: tf.Tensor) -> tf.Tensor:
+def _text_of(path: str) -> tf.data.Dataset:
     """Reads through one open file: `read_file` looks twice, and a rename may come between."""
-    lines = tf.data.TextLineDataset(path).batch(1 << 30)
-    return tf.strings.reduce_join(lines.get_single_element())
+
+    def read(name: tf.Tensor) -> tf.Tensor:
+        lines = tf.data.TextLineDataset(name).batch(1 << 24)
+        return tf.strings.reduce_join(lines.get_single_element())
+
+    return lean_map(tf.data.Dataset.from_tensors(path), read)

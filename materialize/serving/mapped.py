@@ -1,21 +1,21 @@
 """Reads local shards through memory maps, or constants that stand in for them, in any order."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from materialize.serving.elements import batch_of, samples_of
+from materialize.serving.elements import batch_of, elements_of
+from materialize.serving.lean import lean_map
 from materialize.serving.mapping import map_file
 from materialize.serving.order import Plan, permutation
 from materialize.serving.rows import Mapped, Raw, open_files, take_rows
 from materialize.serving.selection import Selection
 from materialize.storage.block import Span
 
-# Unbatched samples are read this many at a time.
-_GULP_BYTES = 2 << 20
-_GULP_ROWS = 512
+# Samples, or small batches, are read this many at a time, which spreads the cost of the ops.
+_GULP_BYTES = 4 << 20
+_GULP_ROWS = 1024
 
 
 def map_span(selection: Selection, span: Span) -> Mapped:
@@ -45,7 +45,8 @@ def read_mapped(
     blocks = [open_span(span) for span in spans]
     ends = np.cumsum([span.rows for span in spans])
     shifts = np.array([span.high for span in spans]) - ends
-    step = options.batch_size or int(np.clip(_GULP_BYTES // size, 1, _GULP_ROWS))
+    batch = options.batch_size or 1
+    step = max(min(_GULP_BYTES // size, _GULP_ROWS) // batch, 1) * batch
 
     def indices(seed: tf.Tensor, skipped: tf.Tensor) -> tf.data.Dataset:
         shuffled = permutation(plan.count, seed) if options.shuffle else tf.identity
@@ -54,7 +55,7 @@ def read_mapped(
             own = tf.range(first, tf.minimum(first + step, plan.per_host))
             return shuffled(own * options.hosts + options.host)
 
-        return tf.data.Dataset.range(skipped, plan.per_host, step).map(samples)
+        return lean_map(tf.data.Dataset.range(skipped, plan.per_host, step), samples)
 
     def read(samples: tf.Tensor) -> Raw:
         if len(blocks) == 1:
@@ -62,12 +63,7 @@ def read_mapped(
         which = tf.searchsorted(ends, samples, "right")
         return take_rows(selection, blocks, which, samples + tf.gather(shifts, which))
 
-    def read_batch(samples: tf.Tensor) -> Any:
-        return batch_of(selection, read(samples), options)
-
-    elements = plan.each_epoch(seed, indices).map(
-        read_batch if options.batch_size else read,
-        num_parallel_calls=tf.data.AUTOTUNE,
-        deterministic=True,
-    )
-    return elements if options.batch_size else samples_of(selection, elements)
+    order = plan.each_epoch(seed, indices)
+    if step == options.batch_size:
+        return lean_map(order, lambda at: batch_of(selection, read(at), options), tf.data.AUTOTUNE)
+    return elements_of(selection, lean_map(order, read, tf.data.AUTOTUNE), options)

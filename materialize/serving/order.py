@@ -11,6 +11,7 @@ from tensorflow.python.data.ops.dataset_ops import _VariantDataset
 from tensorflow.python.eager import context
 
 from materialize.errors import UsageError
+from materialize.serving.lean import lean_flat_map
 from materialize.serving.options import ReadOptions
 
 # Up to here a table is small, and faster than index_shuffle, which has a large fixed cost.
@@ -105,8 +106,10 @@ class Plan:
         """Chains `serve(the epoch's seed, this host's samples to skip)` over the epochs."""
         first, skipped = divmod(self.options.start, self.per_epoch)
         skipped *= self.options.batch_size or 1
-        return tf.data.Dataset.range(first, self.options.epochs or _ENDLESS).flat_map(
-            lambda epoch: serve(
-                tf.stack([seed, epoch]), tf.cast(epoch == first, tf.int64) * skipped
-            )
-        )
+
+        def one(epoch: tf.Tensor) -> tf.data.Dataset:
+            return serve(tf.stack([seed, epoch]), tf.cast(epoch == first, tf.int64) * skipped)
+
+        if self.options.epochs == first + 1:
+            return serve(tf.stack([seed, first]), tf.constant(skipped, tf.int64))
+        return lean_flat_map(tf.data.Dataset.range(first, self.options.epochs or _ENDLESS), one)

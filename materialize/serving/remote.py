@@ -7,7 +7,8 @@ and shuffles the samples of every few ranges together.
 import numpy as np
 import tensorflow as tf
 
-from materialize.serving.elements import batch_of, samples_of
+from materialize.serving.elements import batch_of, elements_of
+from materialize.serving.lean import lean_flat_map, lean_map
 from materialize.serving.mapping import read_range
 from materialize.serving.order import Plan, shuffled_range
 from materialize.serving.rows import Raw, checked_raw, checked_table, column, from_bytes
@@ -51,16 +52,19 @@ def read_remote(
                 order = shuffled_range(count, seed + tf.stack([1 + group[0, 3], 0]))
             order = order[tf.maximum(skipped - group[0, 3], 0) :]
             raw = reader.read(group[:, :3], mixed).rebatch(count)
-            return raw.map(lambda *raw: tf.nest.map_structure(lambda v: tf.gather(v, order), raw))
+            return lean_map(
+                raw, lambda *raw: tf.nest.map_structure(lambda v: tf.gather(v, order), raw)
+            )
 
         groups = tf.data.Dataset.from_tensor_slices(mine).batch(mixed)
-        raw = groups.filter(lambda group: group[-1, 4] > skipped).flat_map(read_group).prefetch(1)
+        groups = groups.filter(lambda group: group[-1, 4] > skipped)
+        raw = lean_flat_map(groups, read_group).prefetch(1)
         return raw.rebatch(options.batch_size) if options.batch_size else raw
 
     raw = plan.each_epoch(seed, epoch)
     if not options.batch_size:
-        return samples_of(selection, raw)
-    return raw.map(lambda *values: batch_of(selection, values, options))
+        return elements_of(selection, raw, options)
+    return lean_map(raw, lambda *values: batch_of(selection, values, options))
 
 
 class _RangeReader:
@@ -74,8 +78,8 @@ class _RangeReader:
         """The raw samples of each range, given as its span's number, first row and end."""
         parts = tf.data.Dataset.from_tensor_slices(ranges)
         for fetch in (self._fetch_table, self._fetch_values):
-            parts = parts.map(fetch, parallel, deterministic=True).flat_map(lambda one: one)
-        return parts.map(self._checked, parallel, deterministic=True)
+            parts = lean_flat_map(lean_map(parts, fetch, parallel), lambda one: one)
+        return lean_map(parts, self._checked, parallel)
 
     def _fetch_table(self, part: tf.Tensor) -> tf.data.Dataset:
         number, low, high = tf.unstack(part, 3)

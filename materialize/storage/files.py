@@ -2,8 +2,9 @@
 
 import contextlib
 import os
+import threading
 import uuid
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import IO
 
@@ -13,6 +14,8 @@ TEMPORARY = "materialize-tmp-"
 # Files of samples are padded to a multiple of this, so that they can be mapped as whole lines.
 LINE = 64
 COPY_BYTES = 1 << 20
+_HUGE_PAGE = 2 << 20
+_FLUSH_SECONDS = 0.1
 
 
 def temporary_name() -> str:
@@ -44,6 +47,56 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[IO[bytes]]:
         raise
     if durable:
         sync(path.parent)
+
+
+@contextlib.contextmanager
+def flushing_meanwhile(paths: Collection[Path]) -> Iterator[None]:
+    """Keeps the disk busy while files are written, and leaves them flushed."""
+    written, failures = threading.Event(), []
+
+    def flush() -> None:
+        try:
+            while not written.wait(_FLUSH_SECONDS):
+                for path in paths:
+                    sync(path)
+        except OSError as error:
+            # The kernel reports a failed write once, so the last flush would not.
+            failures.append(error)
+
+    # Not an executor, which refuses work once the interpreter has begun to exit.
+    thread = threading.Thread(target=flush, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        written.set()
+        thread.join()
+    if failures:
+        raise failures[0]
+    for path in paths:
+        sync(path)
+
+
+class Appender:
+    """Writes a run of a file in whole huge pages.
+
+    The kernel then caches it in such pages, and reading it through a map takes half the time.
+    """
+
+    def __init__(self, file: IO[bytes], start: int = 0) -> None:
+        self.end = self._written = start
+        self._file, self._held = file, bytearray()
+
+    def append(self, data: bytes | memoryview) -> None:
+        self._held += data
+        self.end += len(data)
+        if self.end % _HUGE_PAGE < len(self._held):
+            self.flush(len(self._held) - self.end % _HUGE_PAGE)
+
+    def flush(self, size: int | None = None) -> None:
+        self._file.seek(self._written)
+        self._written += self._file.write(memoryview(self._held)[:size])
+        del self._held[:size]
 
 
 def round_up(size: int, unit: int) -> int:

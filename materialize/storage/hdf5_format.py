@@ -13,6 +13,7 @@ import numpy as np
 
 from materialize.schema.fields import Schema, numpy_dtype
 from materialize.storage.block import Piece
+from materialize.storage.files import Appender
 from materialize.storage.table import SHAPE, SIZE, Columns, Table
 
 _STORED_AS = {"string": "uint8", "bfloat16": "uint16"}
@@ -28,7 +29,6 @@ class Hdf5Writer(contextlib.ExitStack):
         self._dtypes = [numpy_dtype(_STORED_AS.get(f.dtype, f.dtype)) for f in schema.fields]
         self._names = schema.tree.names()
         self._origins: dict[str, int] = {}
-        self._ends: dict[str, int] = {}
 
     def start(self, rows: int, sizes: list[int]) -> None:
         fields = zip(self._names, self._schema.fields, self._dtypes, sizes, strict=True)
@@ -39,10 +39,11 @@ class Hdf5Writer(contextlib.ExitStack):
                 self._allocate(f"{name}.%shapes", (rows, len(field.shape)), np.dtype("i8"), "int64")
             else:
                 self._allocate(name, (rows, *field.shape), dtype, field.dtype)
-        self._file = self.enter_context(self._path.open("r+b"))
+        file = self.enter_context(self._path.open("r+b"))
+        self._datasets = {name: Appender(file, origin) for name, origin in self._origins.items()}
         for name in self._names:
-            if f"{name}.%offsets" in self._ends:
-                self._append(f"{name}.%offsets", [bytes(8)])
+            if offsets := self._datasets.get(f"{name}.%offsets"):
+                offsets.append(bytes(8))
 
     def _allocate(self, name: str, shape: Any, dtype: np.dtype[Any], label: str) -> None:
         """Reserves a dataset at a multiple of its row size, so that a map can index its rows."""
@@ -62,25 +63,22 @@ class Hdf5Writer(contextlib.ExitStack):
         ) as file:
             dataset = file.create_dataset(name, shape, dtype, dcpl=layout, track_times=False)
             dataset.attrs["dtype"] = np.bytes_(label)
-            self._origins[name] = self._ends[name] = dataset.id.get_offset() or 0
-
-    def _append(self, name: str, values: list[Any]) -> None:
-        self._file.seek(self._ends[name])
-        self._file.writelines(values)
-        self._ends[name] = self._file.tell()
+            self._origins[name] = dataset.id.get_offset() or 0
 
     def write(self, piece: Piece) -> Table:
         starts = []
         for index, name in enumerate(self._names):
-            entries = piece.table[:, self._columns.of[index]]
-            ends = self._ends[name] + entries[:, SIZE].cumsum()
+            entries, dataset = piece.table[:, self._columns.of[index]], self._datasets[name]
+            ends = dataset.end + entries[:, SIZE].cumsum()
             starts.append(ends - entries[:, SIZE])
-            self._append(name, piece.values[index])
-            if f"{name}.%offsets" in self._ends:
-                offsets = (ends - self._origins[name]) // self._dtypes[index].itemsize
-                self._append(f"{name}.%offsets", [offsets.tobytes()])
-                self._append(f"{name}.%shapes", [entries[:, SHAPE:].tobytes()])
+            for value in piece.values[index]:
+                dataset.append(value)
+            if offsets := self._datasets.get(f"{name}.%offsets"):
+                items = (ends - self._origins[name]) // self._dtypes[index].itemsize
+                offsets.append(items.tobytes())
+                self._datasets[f"{name}.%shapes"].append(entries[:, SHAPE:].tobytes())
         return np.array(starts).T
 
     def finish(self) -> None:
-        self._file.flush()
+        for dataset in self._datasets.values():
+            dataset.flush()

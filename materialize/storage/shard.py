@@ -4,14 +4,21 @@ import contextlib
 import hashlib
 import os
 from pathlib import Path
-from typing import Protocol
+from typing import IO, Protocol
 
 import msgspec
 import numpy as np
 
 from materialize.schema.fields import Field, Schema
 from materialize.storage.block import Block, BlockReader, File, Piece, Span
-from materialize.storage.files import LINE, checksum, round_up, sync, temporary_name
+from materialize.storage.files import (
+    LINE,
+    checksum,
+    flushing_meanwhile,
+    round_up,
+    sync,
+    temporary_name,
+)
 from materialize.storage.hdf5_format import Hdf5Writer
 from materialize.storage.manifest import Format
 from materialize.storage.table import AFTER, GUARD, SHAPE, SIZE, START, Columns, Table, guards
@@ -41,45 +48,57 @@ def seal(
     """Writes the shard that starts at cursor `first`. Its files depend on its samples alone."""
     schema, sizes, digest = _survey(format, schema, spans)
     stem, salt = f"shard-{number:05}-{digest}", int(digest, 16)
-    prefix, columns, rows = folder / temporary_name(), Columns(schema), 0
+    prefix, rows = folder / temporary_name(), sum(span.rows for span in spans)
     writer: Writer = (TfWriter if format == "tf" else Hdf5Writer)(prefix, schema)
+    suffixes = sorted({".rows", *writer.field_suffixes, *writer.unpadded_suffixes})
+    paths, files = [prefix.with_suffix(suffix) for suffix in suffixes], {}
     try:
         with contextlib.closing(writer), prefix.with_suffix(".rows").open("wb") as table_file:
-            writer.start(sum(span.rows for span in spans), sizes)
-            for span in spans:
-                with BlockReader(span, schema) as reader:
-                    for piece in reader.checked_pieces():
-                        table = piece.table.copy()
-                        table[:, columns.every(START)] = writer.write(piece)
-                        table[:, GUARD] = guards(table, salt, rows)
-                        table_file.write(table.tobytes())
-                        rows += len(table)
-            writer.finish()
-        files = {}
-        for suffix in sorted({".rows", *writer.field_suffixes, *writer.unpadded_suffixes}):
-            path = prefix.with_suffix(suffix)
-            if suffix in writer.field_suffixes:
-                os.truncate(path, round_up(path.stat().st_size or 1, LINE))
-            with path.open("rb") as file:
-                files[stem + suffix] = File(path.stat().st_size, checksum(file))
-            sync(path)
-            os.replace(path, folder / (stem + suffix))
+            writer.start(rows, sizes)
+            with flushing_meanwhile(paths):
+                stop = _copy_rows(spans, schema, salt, writer, table_file)
+                writer.finish()
+                writer.close()
+                table_file.flush()
+                for path in paths:
+                    if path.suffix in writer.field_suffixes:
+                        os.truncate(path, round_up(path.stat().st_size or 1, LINE))
+                    with path.open("rb") as file:
+                        files[stem + path.suffix] = File(path.stat().st_size, checksum(file))
+        for path in paths:
+            os.replace(path, folder / (stem + path.suffix))
         sync(folder)
     finally:
-        for leftover in folder.glob(f"{prefix.name}.*"):
-            leftover.unlink()
+        for path in paths:
+            path.unlink(missing_ok=True)
     return Block(
         format=format,
         rows=rows,
         bytes=sum(sizes),
         first=first,
-        stop=int(table[-1, AFTER]),
+        stop=stop,
         salt=salt,
         table=f"{stem}.rows",
         table_offset=0,
         fields=tuple(stem + suffix for suffix in writer.field_suffixes),
         files=files,
     )
+
+
+def _copy_rows(
+    spans: list[Span], schema: Schema, salt: int, writer: Writer, table_file: IO[bytes]
+) -> int:
+    """Returns the cursor after the last row."""
+    rows = 0
+    for span in spans:
+        with BlockReader(span, schema) as reader:
+            for piece in reader.checked_pieces():
+                table = piece.table.copy()
+                table[:, reader.columns.every(START)] = writer.write(piece)
+                table[:, GUARD] = guards(table, salt, rows)
+                table_file.write(table.tobytes())
+                rows += len(table)
+    return int(table[-1, AFTER])
 
 
 def _survey(format: Format, schema: Schema, spans: list[Span]) -> tuple[Schema, list[int], str]:

@@ -11,6 +11,7 @@ import numpy as np
 from materialize.schema.codec import split_strings
 from materialize.schema.fields import DTYPES, Schema
 from materialize.storage.block import Piece
+from materialize.storage.files import Appender
 from materialize.storage.sstable import TableWriter, masked, varint
 from materialize.storage.table import SHAPE, Columns, Table
 
@@ -33,10 +34,11 @@ class TfWriter(contextlib.ExitStack):
         self._rows = 0
 
     def start(self, rows: int, sizes: list[int]) -> None:
-        index, *self._files = (
+        index, *files = (
             self.enter_context(self._prefix.with_suffix(suffix).open("wb"))
             for suffix in self.unpadded_suffixes + self.field_suffixes
         )
+        self._files = [Appender(file) for file in files]
         self._index = TableWriter(index)
         # A BundleHeaderProto: the number of data files, and version 1.
         self._index.add(b"", b"\x08%b\x1a\x02\x08\x01" % varint(len(self._files)))
@@ -53,26 +55,26 @@ class TfWriter(contextlib.ExitStack):
     def _write_field(self, index: int, piece: Piece) -> tuple[list[int], list[bytes]]:
         file, dtype = self._files[index], self._schema.fields[index].dtype
         shapes = piece.table[:, self._columns.of[index]][:, SHAPE:].tolist()
-        offset = file.tell()
         starts, entries = [], []
         for value, shape in zip(piece.values[index], shapes, strict=True):
-            start, size = offset, len(value)
+            offset, size = file.end, len(value)
             if dtype == "string":
                 lengths, size, crc = _string_tensor(split_strings(value, shape))
-                start += file.write(lengths)
+                file.append(lengths)
             else:
                 crc = google_crc32c.value(np.frombuffer(value, np.uint8))
-            file.write(value)
+            starts.append(file.end)
+            file.append(value)
             head = _entry_head(dtype, tuple(shape), index)
             entries.append(
                 b"%b\x20%b\x28%b\x35%b" % (head, varint(offset), varint(size), masked(crc))
             )
-            starts.append(start)
-            offset = start + len(value)
         return starts, entries
 
     def finish(self) -> None:
         self._index.finish()
+        for file in self._files:
+            file.flush()
 
 
 def _string_tensor(strings: list[bytes]) -> tuple[bytes, int, int]:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from materialize.errors import CacheNotFoundError, SourceError, UsageError, warn
 from materialize.limits import whole_number
-from materialize.serving.options import Fields, PadTo, ReadOptions, read_options
+from materialize.serving.options import Fields, PadTo, PadValue, ReadOptions, read_options
 from materialize.storage.folder import Folder
 from materialize.storage.status import Status, read_status
 from materialize.storage.stores import LocalStore, PathLike, open_store
@@ -77,7 +77,7 @@ def follow(
     shard: "tuple[int, int] | tf.distribute.InputContext | None" = None,
     fields: Fields | None = None,
     pad_to: PadTo | None = None,
-    pad_value: float = 0,
+    pad_value: PadValue = 0,
 ) -> "tf.data.Dataset":
     """An endless, well-mixed, pure-graph dataset over a build that another process runs.
 

@@ -13,7 +13,7 @@ from materialize.building.builder import check_not_stale, find_hit
 from materialize.building.request import OnStale, Request, make_request
 from materialize.cache import Cache, load
 from materialize.errors import MaterializeError, UsageError
-from materialize.serving.options import Fields, PadTo
+from materialize.serving.options import Fields, PadTo, PadValue
 from materialize.storage.block import cut
 from materialize.storage.manifest import Format
 from materialize.storage.status import Status, overrule_status, read_status
@@ -82,7 +82,7 @@ class Stream:
         shard: "tuple[int, int] | tf.distribute.InputContext | None" = None,
         fields: Fields | None = None,
         pad_to: PadTo | None = None,
-        pad_value: float = 0,
+        pad_value: PadValue = 0,
     ) -> "tf.data.Dataset":
         """An endless, well-mixed, pure-graph dataset. Returns once `min_samples` are committed."""
         options = live_options(**{k: v for k, v in locals().items() if k != "self"})

@@ -43,8 +43,8 @@ def _resealed(manifest: Manifest, origin: Store, folder: Folder, format: Format)
     assert manifest.schema
     shards = []
     for old in manifest.shards:
-        number, whole = int(old.table.split("-")[1]), Span(origin, old, 0, old.rows)
-        shards.append(seal(folder.path, format, number, manifest.schema, [whole], old.first))
+        whole = Span(origin, old, 0, old.rows)
+        shards.append(seal(folder.path, format, old.number, manifest.schema, [whole], old.first))
     converted = msgspec.structs.replace(manifest, format=format, shards=tuple(shards))
     snapshot = Snapshot(converted.schema, converted.replaced, converted.spans(folder))
     return msgspec.structs.replace(converted, listing=listing(snapshot))

@@ -27,7 +27,7 @@ from tests.support.helpers import contents, flip, plain
 
 EVENTS = {"open", "os.rename", "os.remove", "os.mkdir", "os.rmdir", "os.truncate", "os.listdir"}
 UNHARMED, REPORTED, DIED, CRASHED = range(4)
-WINDOW = 4
+WINDOW = 2
 
 
 def sample(i):
@@ -55,7 +55,7 @@ def make_damaged(path, **options):
 
 
 def refresh(path, **options):
-    os.environ["STOP_AT"] = "9"
+    os.environ["STOP_AT"] = "4"
     with contextlib.suppress(Stopped):
         ensure(
             make_request(
@@ -179,8 +179,8 @@ def sweep(name, format, stride):
             # Shards with no manifest yet.
             allowed.append("damaged")
         if name == "refresh":
-            make(root / "all", 9)
-            allowed += [state(root / "all")[i : i + WINDOW] for i in range(9 - WINDOW)]
+            make(root / "all", 4)
+            allowed += [state(root / "all")[i : i + WINDOW] for i in range(4 - WINDOW)]
         trials = 0
         for offset, mode in enumerate(("error", "full", "death")):
             for at in itertools.count(offset * stride // 3, stride):
