@@ -5,26 +5,49 @@ sample, two more are started and given different seeds. They are at fault only i
 all the way on samples that vary, and that do not follow from the seed.
 """
 
-from collections.abc import Callable
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Iterator
 
 from materialize.building.drawing import DRAWING
+from materialize.building.worker import hash_item, hash_shipped_item, start_local_worker
 from materialize.errors import SourceError
 from materialize.sources.recipe import OpenSource
+from materialize.sources.shipping import Unshippable, ship
 
 _COMPARED = 24
 
 
-def refuse_repeated_streams(start_copy: Callable[[], OpenSource]) -> None:
-    with DRAWING:
-        first, second = start_copy(), start_copy()
-        length = first.drawer.length
-        count = _COMPARED if length is None else min(_COMPARED, length // 2)
+@contextlib.contextmanager
+def _new_copy(source: OpenSource) -> Iterator[Callable[[int], int]]:
+    """Gives the function from an item's number to its hash."""
+    from joblib.externals.loky import ProcessPoolExecutor
+
+    try:
+        with DRAWING:
+            payload = ship(source.recipe, source.recipe.modules)
+    except Unshippable:
+        with DRAWING:
+            yield functools.partial(hash_item, OpenSource(source.recipe))
+        return
+    # Two copies in one process would share a generator that a module holds, and so differ.
+    with ProcessPoolExecutor(
+        1, initializer=start_local_worker, initargs=(os.getpid(), 1, "")
+    ) as one:
+        yield lambda item: one.submit(hash_shipped_item, payload, item).result()
+
+
+def refuse_repeated_streams(source: OpenSource) -> None:
+    start, length = source.drawer.first_own_item, source.drawer.length
+    count = _COMPARED if length is None else min(_COMPARED, length // 2)
+    with _new_copy(source) as first, _new_copy(source) as second:
         seen = {}
-        for item in range(first.drawer.first_own_item, first.drawer.first_own_item + count):
-            seen[item] = _hash(first, item)
-            if seen[item] != _hash(second, item + count):
+        for item in range(start, start + count):
+            seen[item] = first(item)
+            if seen[item] != second(item + count):
                 return
-        if len(set(seen.values())) < 2 or all(_hash(first, i) == seen[i] for i in reversed(seen)):
+        if len(set(seen.values())) < 2 or all(first(item) == seen[item] for item in reversed(seen)):
             return
     raise SourceError(
         "The source gives repeated streams: each copy of it, in another worker or after a "
@@ -33,7 +56,3 @@ def refuse_repeated_streams(start_copy: Callable[[], OpenSource]) -> None:
         "parameter instead; or, if its samples have an order, leave out independent=True or "
         "make sample i depend on i alone."
     )
-
-
-def _hash(source: OpenSource, item: int) -> int:
-    return hash(tuple(value for sample in source.samples(item) for value in sample.values))

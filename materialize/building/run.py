@@ -11,7 +11,6 @@ from materialize.building.recovery import ChunkFinder, offer_shards
 from materialize.building.repeats import refuse_repeated_streams
 from materialize.building.request import Request, endless_error, ordered_error
 from materialize.building.schedule import Schedule
-from materialize.building.worker import open_shipped
 from materialize.errors import SourceError, warn
 from materialize.limits import MAX_SAMPLES
 from materialize.sources.drawers import Exhausted, Ordered
@@ -38,7 +37,6 @@ class Run:
         self._heartbeat = Heartbeat(folder, draft.key, request.n)
         self._journal = JournalAddress(folder.journal.path, draft.lineage)
         self._source: OpenSource | None = None
-        self._payload: bytes | None = None
         self._streams_differ = False
 
     def complete(self, finished: Manifest | None, unfinished: Manifest | None) -> Manifest:
@@ -113,15 +111,9 @@ class Run:
         return self._source
 
     def _check_streams(self) -> None:
-        if self._streams_differ:
-            return
-        recipe = self._request.recipe
-        try:
-            payload = self._payload or ship(recipe, recipe.modules)
-            refuse_repeated_streams(lambda: open_shipped(payload))
-        except Unshippable:
-            refuse_repeated_streams(lambda: OpenSource(recipe))
-        self._streams_differ = True
+        if not self._streams_differ:
+            refuse_repeated_streams(self._open())
+            self._streams_differ = True
 
     def _draw(self) -> None:
         from materialize.building import pool
@@ -129,11 +121,12 @@ class Run:
         request, assembler, source = self._request, self._assembler, self._open()
         drawer, cores = source.drawer, pool.usable_workers()
         workers = request.workers or (cores if drawer.splits and not drawer.in_memory else 1)
+        payload = None
         if not request.refresh:
             workers = min(workers, assembler.target - assembler.count)
         if drawer.splits and (workers > 1 or (pool.on_cluster() and not drawer.in_memory)):
             try:
-                self._payload = ship(request.recipe, request.recipe.modules)
+                payload = ship(request.recipe, request.recipe.modules)
             except Unshippable as reason:
                 warn(
                     f"The source runs in one process, since it cannot be sent to others: {reason}. "
@@ -154,10 +147,8 @@ class Run:
         progress = Progress(self._folder.path.name, assembler.count, total, request.progress)
         advice = Advice(self._folder.path, 0 if drawer.splits else cores - 1)
         with Keeper(assembler, self._finder, self._heartbeat, progress, advice) as keeper:
-            if self._payload:
-                pool.draw_in_pool(
-                    keeper, self._payload, self._journal, workers, drawer.first_own_item
-                )
+            if payload:
+                pool.draw_in_pool(keeper, payload, self._journal, workers, drawer.first_own_item)
             else:
                 self._draw_here(keeper, source)
         if keeper.failure:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from materialize.building.drawing import DRAWING, JournalAddress, draw_items
 from materialize.errors import MaterializeError, SourceError
 from materialize.sources.recipe import OpenSource
+from materialize.storage.table import fingerprint
 
 _IDLE_SECONDS = 0.02
 # The trainer's accelerators are not a worker's to take.
@@ -63,7 +64,7 @@ def _die_with(parent: int) -> None:
     os._exit(1)
 
 
-def open_shipped(payload: Any) -> OpenSource:
+def _open_shipped(payload: Any) -> OpenSource:
     try:
         recipe = pickle.loads(payload)
     except Exception as error:
@@ -80,7 +81,7 @@ def run_task(task: Task, payload: Any) -> Outcome:
         with DRAWING:
             if task.restart or task.run not in _open:
                 _open.clear()
-                _open[task.run] = open_shipped(payload)
+                _open[task.run] = _open_shipped(payload)
             started = time.monotonic()
             drawn = draw_items(
                 _open[task.run],
@@ -94,6 +95,16 @@ def run_task(task: Task, payload: Any) -> Outcome:
         trace = "".join(traceback.format_exception(cause)) if cause else ""
         return Outcome(task.items, 0, 0, error, trace)
     return Outcome(task.items, drawn, time.monotonic() - started)
+
+
+def hash_item(source: OpenSource, item: int) -> int:
+    return fingerprint(b"".join(value for one in source.samples(item) for value in one.values))
+
+
+def hash_shipped_item(payload: bytes, item: int) -> int:
+    if not _open:
+        _open[""] = _open_shipped(payload)
+    return hash_item(_open[""], item)
 
 
 def idle() -> None:

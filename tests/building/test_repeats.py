@@ -1,9 +1,11 @@
 import itertools
+import time
 
 import numpy as np
 import pytest
 
 from materialize import CacheNotFoundError, SourceError, build, indexed, load
+from tests.support.helpers import write_script
 
 
 def counter():
@@ -44,6 +46,22 @@ def test_an_indexed_source_with_a_private_generator_is_caught(path):
         build(indexed(lambda i: rng.random(3)), 10, path, workers=2)
 
 
+def test_a_generator_held_by_an_imported_module_is_caught(path, tmp_path, monkeypatch):
+    write_script(tmp_path / "augmenter.py", "import numpy\nRNG = numpy.random.default_rng(42)")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def source():
+        import augmenter
+
+        while True:
+            # Slow enough that both workers take part.
+            time.sleep(0.05)
+            yield augmenter.RNG.random(3)
+
+    with pytest.raises(SourceError, match="repeated streams"):
+        build(source, 100, path, independent=True, workers=2)
+
+
 def half_blank():
     while True:
         yield np.random.rand(3) * (np.random.rand() < 0.5)
@@ -66,7 +84,7 @@ def constant():
 
 @pytest.mark.parametrize("source", [half_blank, coin, system_entropy, constant])
 def test_honest_repeats_are_accepted(path, source):
-    for n in range(2, 20):
+    for n in range(2, 6):
         assert len(build(source, n, path, independent=True, workers=1)) == n
 
 

@@ -1,4 +1,4 @@
-/* Preloaded into test servers. TensorFlow listens on every interface whatever host it is given,
+/* Linked into test servers. TensorFlow listens on every interface whatever host it is given,
  * and runs any graph that it is sent; this bind() keeps it on 127.0.0.1. */
 #define _GNU_SOURCE
 #include <netinet/in.h>
@@ -14,6 +14,7 @@ int bind(int fd, __CONST_SOCKADDR_ARG requested, socklen_t size) {
     return syscall(SYS_bind, fd, &local, sizeof local);
   }
   if (address->sa_family == AF_INET6) {
+    /* gRPC prefers a dual-stack socket, where 127.0.0.1 is spelled ::ffff:127.0.0.1. */
     struct sockaddr_in6 local = *(const struct sockaddr_in6 *)address;
     local.sin6_addr = (struct in6_addr){.s6_addr = {[10] = 0xff, 0xff, 127, 0, 0, 1}};
     return syscall(SYS_bind, fd, &local, sizeof local);

@@ -3,13 +3,10 @@
  * Usage: bare_worker PARENT_PID < serialized ServerDef
  * Prints its gRPC target once it is serving, and exits when its parent is gone.
  */
-#define _GNU_SOURCE
-#include <netinet/in.h>
+#include "../consumers/loopback.c"
+
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/socket.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 
 /* From tensorflow/c/c_api.h, whose own includes move between releases. */
 typedef struct TF_Status TF_Status;
@@ -20,24 +17,6 @@ const char *TF_Message(const TF_Status *status);
 TF_Server *TF_NewServer(const void *server_def, size_t size, TF_Status *status);
 void TF_ServerStart(TF_Server *server, TF_Status *status);
 const char *TF_ServerTarget(TF_Server *server);
-
-/* TensorFlow listens on every interface whatever host the ServerDef names, and runs any graph
- * that it is sent. Its libraries find this bind() before libc's, which keeps them on 127.0.0.1. */
-int bind(int fd, __CONST_SOCKADDR_ARG requested, socklen_t size) {
-  const struct sockaddr *address = requested.__sockaddr__;
-  if (address->sa_family == AF_INET) {
-    struct sockaddr_in local = *(const struct sockaddr_in *)address;
-    local.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
-    return syscall(SYS_bind, fd, &local, sizeof local);
-  }
-  if (address->sa_family == AF_INET6) {
-    /* gRPC prefers a dual-stack socket, where 127.0.0.1 is spelled ::ffff:127.0.0.1. */
-    struct sockaddr_in6 local = *(const struct sockaddr_in6 *)address;
-    local.sin6_addr = (struct in6_addr){.s6_addr = {[10] = 0xff, 0xff, 127, 0, 0, 1}};
-    return syscall(SYS_bind, fd, &local, sizeof local);
-  }
-  return syscall(SYS_bind, fd, address, size);
-}
 
 static void exit_on_error(const TF_Status *status) {
   if (TF_GetCode(status) != 0) {
