@@ -28,8 +28,8 @@ def _new_copy(source: OpenSource) -> Iterator[Callable[[int], int]]:
         with DRAWING:
             payload = ship(source.recipe, source.recipe.modules)
     except Unshippable:
-        with DRAWING:
-            yield functools.partial(hash_item, OpenSource(source.recipe))
+        with DRAWING, contextlib.closing(OpenSource(source.recipe)) as copy:
+            yield functools.partial(hash_item, copy)
         return
     # Two copies in one process would share a generator that a module holds, and so differ.
     with ProcessPoolExecutor(
@@ -41,18 +41,22 @@ def _new_copy(source: OpenSource) -> Iterator[Callable[[int], int]]:
 def refuse_repeated_streams(source: OpenSource) -> None:
     start, length = source.drawer.first_own_item, source.drawer.length
     count = _COMPARED if length is None else min(_COMPARED, length // 2)
+    offset = count
+    if length and source.drawer.cycles:
+        # The same batches, one epoch later.
+        count, offset = min(_COMPARED, length), length
     with _new_copy(source) as first, _new_copy(source) as second:
         seen = {}
         for item in range(start, start + count):
             seen[item] = first(item)
-            if seen[item] != second(item + count):
+            if seen[item] != second(item + offset):
                 return
         if len(set(seen.values())) < 2 or all(first(item) == seen[item] for item in reversed(seen)):
             return
     raise SourceError(
         "The source gives repeated streams: each copy of it, in another worker or after a "
-        "restart, yields the same samples whatever the seed. It keeps a counter or a private "
-        "random generator, such as default_rng(42). Draw from np.random or from an `rng` "
+        "restart, yields the same samples whatever the seed. It keeps a counter, or a random "
+        "generator that cannot be seeded from outside. Draw from np.random or from an `rng` "
         "parameter instead; or, if its samples have an order, leave out independent=True or "
         "make sample i depend on i alone."
     )

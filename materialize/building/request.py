@@ -92,7 +92,7 @@ def make_request(
     workers = None if workers is None else whole_number("workers", workers, 1, 4096)
     args, kwargs = () if args is None else args, {} if kwargs is None else kwargs
     if not isinstance(args, tuple | list):
-        raise UsageError(f"args must be a tuple, got a {type(args).__name__}. Write args=(x,).")
+        raise UsageError(f"args must be a tuple, got {type(args).__name__}. Write args=(x,).")
     if not isinstance(kwargs, Mapping) or not all(isinstance(name, str) for name in kwargs):
         raise UsageError(f"kwargs must be a dict of names to values, got {kwargs!r}.")
     if not isinstance(version, str | int | float | None):

@@ -9,6 +9,7 @@ from materialize.building.keeper import Keeper
 from materialize.building.progress import Advice, Progress
 from materialize.building.recovery import ChunkFinder, offer_shards
 from materialize.building.repeats import refuse_repeated_streams
+from materialize.building.replay import replay
 from materialize.building.request import Request, endless_error, ordered_error
 from materialize.building.schedule import Schedule
 from materialize.errors import SourceError, warn
@@ -18,7 +19,7 @@ from materialize.sources.recipe import OpenSource
 from materialize.sources.shipping import Unshippable, ship
 from materialize.storage.folder import Folder
 from materialize.storage.manifest import Manifest
-from materialize.storage.table import cursor_of, item_at, items_before
+from materialize.storage.table import cursor_of, items_before
 
 
 class Stopped(BaseException):
@@ -59,6 +60,8 @@ class Run:
             raise
         finally:
             # Lets a generator close its files now, not at some later garbage collection.
+            if self._source:
+                self._source.close()
             self._source = None
         self._heartbeat.end("stopped")
         return manifest
@@ -132,15 +135,6 @@ class Run:
                     f"The source runs in one process, since it cannot be sent to others: {reason}. "
                     "Create that object inside the source to use every core, or pass workers=1."
                 )
-        if (
-            isinstance(drawer, Ordered)
-            and (replayed := item_at(assembler.cursor) - drawer.position) > 0
-        ):
-            warn(
-                f"An ordered source resumes by replay: its first {replayed:,} "
-                f"{'batches' if source.batched else 'samples'} are drawn again and skipped. "
-                "With independent=True or indexed(fn) it would go straight on."
-            )
         total = None if request.refresh or request.n is None else assembler.target
         if total is None and not request.refresh and not source.batched:
             total = drawer.length
@@ -165,7 +159,16 @@ class Run:
                 return rows >= wanted or keeper.failure is not None or self._stop.is_set()
 
             try:
-                draw_items(source, schedule.first_gap(), self._journal, enough)
+                gap = schedule.first_gap()
+                if isinstance(source.drawer, Ordered) and source.drawer.position < gap.start:
+                    replay(
+                        source,
+                        range(source.drawer.position, gap.start),
+                        assembler.snapshot(),
+                        self._stop,
+                    )
+                if not self._stop.is_set():
+                    draw_items(source, gap, self._journal, enough)
             except Exhausted:
                 keeper.settle()
                 assert isinstance(source.drawer, Ordered)

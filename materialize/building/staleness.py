@@ -26,8 +26,14 @@ def describe(changes: list[str]) -> str:
 
 
 def stale_error(request: Request, changes: list[str], what: str = "cache") -> StaleCacheError:
+    hint = ""
+    if any("the source" in change for change in changes):
+        hint = (
+            "If the source object is shuffled or seeded at random when it is made, pass its "
+            "class, or a function that makes it.\n"
+        )
     return StaleCacheError(
-        f"The {what} at {request.url} is stale:{describe(changes)}\n"
+        f"The {what} at {request.url} is stale:{describe(changes)}\n{hint}"
         "Pass on_stale='rebuild' to replace it, on_stale='reuse' to keep its samples anyway, "
         "or give another path.",
         changes,

@@ -16,7 +16,6 @@ from materialize.errors import (
     MaterializeError,
     MaterializeWarning,
     SourceError,
-    StaleCacheError,
     UsageError,
 )
 
@@ -35,7 +34,7 @@ def note(text: str) -> None:
     click.echo(text, err=True)
 
 
-def in_flags(error: StaleCacheError) -> str:
+def in_flags(error: Exception) -> str:
     """The message, with the ways on spelled as they are on the command line."""
     text = str(error)
     for choice in ("rebuild", "reuse"):
@@ -56,7 +55,7 @@ def reported() -> Iterator[None]:
     except (MaterializeError, OSError) as error:
         if isinstance(error, SourceError) and error.__cause__:
             _show_traceback(error.__cause__)
-        note(f"Error: {in_flags(error) if isinstance(error, StaleCacheError) else error}")
+        note(f"Error: {in_flags(error)}")
         sys.exit(Exit.USAGE if isinstance(error, UsageError) else Exit.FAILED)
 
 

@@ -75,7 +75,7 @@ class SourceKey:
                 history.ingredients = dict(ingredients)
         ingredients["seed"] = str(recipe.seed)
         if start:
-            ingredients["items already drawn from the generator"] = str(start)
+            ingredients["the position in the live generator"] = str(start)
         if version is not None:
             ingredients["version"] = ascii(version)
         if recipe.independent and not kind.has_index:

@@ -28,10 +28,6 @@ _DATASET_PLUMBING = {
 _HASHED_AT_ONCE = 1 << 24
 
 
-class Opaque(Exception):
-    """The value's content cannot be seen."""
-
-
 def attributes_of(value: Any) -> dict[str, Any]:
     """An instance's attributes, less a Keras source's position and loader settings."""
     skipped: set[str] = set()
@@ -56,7 +52,10 @@ def library_name(thing: Any) -> str:
 
 
 def content_of(value: Any) -> Any:
-    """Returns simpler values that are equal when two such objects would behave alike."""
+    """Returns simpler values that are equal when two such objects would behave alike.
+
+    Raises if the content cannot be seen.
+    """
     kind = type(value)
     if (
         kind.__module__.startswith(_INERT_MODULES)
@@ -82,7 +81,7 @@ def content_of(value: Any) -> Any:
         return "property", value.func
     if isinstance(value, MappingView):
         return list(value)  # type: ignore[call-overload]
-    if isinstance(value, types.MappingProxyType):
+    if isinstance(value, types.MappingProxyType) or is_a(value, "numpy", "NpzFile"):
         return dict(value)
     if isinstance(value, np.ma.MaskedArray):
         return "masked", np.asarray(value.data), np.ma.getmaskarray(value)
@@ -143,12 +142,9 @@ def _without_names(config: Any) -> Any:
 def _as_pickle_sees(value: Any) -> Any:
     """Pickle's view of an object is complete, or else it refuses. Nothing is pickled."""
     reducer: Any = copyreg.dispatch_table.get(type(value))
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            parts = reducer(value) if reducer else value.__reduce_ex__(4)
-    except Exception as error:
-        raise Opaque from error
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        parts = reducer(value) if reducer else value.__reduce_ex__(4)
     if isinstance(parts, str):
         return type(value), parts
     return [list(part) if isinstance(part, Iterator) else part for part in parts]

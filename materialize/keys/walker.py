@@ -15,7 +15,7 @@ import numpy as np
 
 from materialize.keys.code import Import, facts_of, short_hash
 from materialize.keys.project import Project, namespace_of
-from materialize.keys.values import Opaque, array_digest, attributes_of, content_of, library_name
+from materialize.keys.values import array_digest, attributes_of, content_of, library_name
 from materialize.sources.kinds import is_keras_source
 
 _CLASS_PLUMBING = {"_abc_impl", "_is_protocol", "_field_defaults", "_api_export_path"}
@@ -80,7 +80,15 @@ class Walker:
             return short_hash(b"bytes " + value)
         if id(value) not in self._seen:
             self._seen[id(value)] = value, "a cycle"
-            self._seen[id(value)] = value, self._digest_object(value, where)
+            try:
+                digest = self._digest_object(value, where)
+            except (RecursionError, MemoryError):
+                raise
+            except Exception:
+                # It refuses to be pickled, or its own code fails when it is looked at.
+                self.opaque[where] = type(value).__name__
+                digest = f"some {type(value).__name__}"
+            self._seen[id(value)] = value, digest
         return self._seen[id(value)][1]
 
     def _digest_object(self, value: Any, where: str) -> str:
@@ -103,11 +111,7 @@ class Walker:
             return self._function(value)
         elif inspect.isgenerator(value) and value.gi_frame:
             return self._generator(value)
-        try:
-            return self._digest(self._library_content(value), where)
-        except Opaque:
-            self.opaque[where] = kind.__name__
-            return f"some {kind.__name__}"
+        return self._digest(self._library_content(value), where)
 
     def _library_content(self, value: Any) -> Any:
         if inspect.ismethod(value) or not callable(value):

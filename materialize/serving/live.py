@@ -5,6 +5,7 @@ evenly from all that it lists, and reads them at once. No file is held between r
 may pause for any time. A round that loses a race with a deletion is run again.
 """
 
+import re
 from typing import Any
 
 import numpy as np
@@ -72,9 +73,13 @@ class _Rounds:
         """Returns the number of the first sample, and a row of words for each span."""
         folder = self._folder
         # A finished build has no status file, and its manifest holds the listing.
-        status = _text_of(f"{folder.journal.url}/{STATUS}")
-        manifest = _text_of(f"{folder.url}/{MANIFEST}")
-        text = status.ignore_errors().concatenate(manifest).take(1).get_single_element()
+        status = tf.io.matching_files(
+            re.sub(r"[*?[\\]", r"\\\g<0>", f"{folder.journal.url}/{STATUS}")
+        )
+        name = tf.concat([status, [f"{folder.url}/{MANIFEST}"]], 0)[0]
+        # Through one open file: read_file looks twice, and a rename may come between.
+        lines = tf.data.TextLineDataset(name).batch(1 << 24).get_single_element()
+        text = tf.strings.reduce_join(lines)
         text = tf.strings.regex_replace(text, r'(?s)^.*"listing": ?"([^"]*)".*$', r"\1")
         words = tf.strings.split(text, " ")
         state, beat, message, tag, first = tf.unstack(words[:5], 5)
@@ -176,13 +181,3 @@ class _Rounds:
         return Mapped(
             open_files(self._selection, opener), [urls[s] for s in slots], salt, table_row
         )
-
-
-def _text_of(path: str) -> tf.data.Dataset:
-    """Reads through one open file: `read_file` looks twice, and a rename may come between."""
-
-    def read(name: tf.Tensor) -> tf.Tensor:
-        lines = tf.data.TextLineDataset(name).batch(1 << 24)
-        return tf.strings.reduce_join(lines.get_single_element())
-
-    return lean_map(tf.data.Dataset.from_tensors(path), read)

@@ -89,12 +89,16 @@ class Independent(Drawer):
                 return next(self._iterator)
         if self._started:
             # One that ends is started again: otherwise its length would grow with the workers.
+            self._seeder.hand_back()
             self._seeder.reseed("set-up")
             self._iterator = self._restart()
         self._seeder.reseed("item", 0)
+        self._seeder.remember(self._iterator)
         self._started = self.fresh = True
         with contextlib.suppress(StopIteration):
             first = next(self._iterator)
+            # Its set-up may have made generators of its own.
+            self._seeder.take_over(self._iterator)
             if not item:
                 return first
             self._seeder.reseed("item", item)
@@ -151,8 +155,8 @@ class Epochs(Drawer):
             # The hook works on a copy, so that a later build starts from epoch 0 again.
             # An object that cannot be copied is left as training would leave it.
             with contextlib.suppress(TypeError, ValueError):
-                rng = self._seeder.rng
-                self._dataset = copy.deepcopy(self._original, {id(rng): rng})
+                seeded = {id(one): one for one in (self._seeder.rng, *self._seeder.private)}
+                self._dataset = copy.deepcopy(self._original, seeded)
         getattr(self._dataset, hook)()
 
 

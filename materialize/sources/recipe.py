@@ -63,7 +63,7 @@ class OpenSource:
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
         with _blamed("while starting"):
-            self._seeder = Seeder(recipe.seed, recipe.mentions)
+            self._seeder = Seeder(recipe.seed, recipe.mentions, recipe.modules)
             self._seeder.reseed("set-up")
             self.drawer = self._open()
         self.batched = self.drawer.yields_batches if recipe.batched is None else recipe.batched
@@ -78,6 +78,10 @@ class OpenSource:
             raise
         except (Exception, SystemExit) as error:
             raise _source_error(f"at {self._name(item)}", error) from error
+
+    def close(self) -> None:
+        """Puts the source's own random generators back as they were."""
+        self._seeder.hand_back()
 
     def _name(self, item: int) -> str:
         return f"{'batch' if self.batched else 'sample'} {item}"
@@ -94,6 +98,8 @@ class OpenSource:
         recipe, seeder = self.recipe, self._seeder
         opened = self._call()
         kind = _kind_returned(recipe.source, opened)
+        if kind.has_index:
+            seeder.take_over(opened, recipe.args, recipe.kwargs)
         if kind is Kind.KERAS:
             return (ImageFlow if is_image_flow(opened) else Epochs)(opened, seeder)
         if kind is Kind.SEQUENCE:

@@ -29,7 +29,7 @@ SHARD_FILE = r"shard-\d{5,12}-[0-9a-f]{12}\.(rows|h5|index|data-\d{5}-of-\d{5})"
 CHUNK_FILE = r"[0-9a-f]{12}-\d{1,19}-\d{1,19}-[0-9a-f]{8}\.chunk"
 # No name can hold a separator, so none can lead out of the folder.
 FileName = Annotated[str, msgspec.Meta(pattern=rf"^({SHARD_FILE}|{CHUNK_FILE})\Z")]
-REMEDY = "Run `materialize verify` and then build again, which remakes only what is damaged."
+REMEDY = "Once `materialize verify` has seen this, the next build remakes only what is damaged."
 
 # Reading goes piece by piece, so that memory does not grow with a block.
 _PIECE_ROWS = 4096

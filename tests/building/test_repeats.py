@@ -1,4 +1,5 @@
 import itertools
+import secrets
 import time
 
 import numpy as np
@@ -12,16 +13,9 @@ def counter():
     yield from itertools.count()
 
 
-def private_generator():
-    rng = np.random.default_rng(42)
-    while True:
-        yield rng.random(3)
-
-
-def mostly_blank_private():
-    rng = np.random.default_rng(1)
-    while True:
-        yield rng.random(3) * (rng.random() < 0.3)
+def mostly_blank_counter():
+    for i in itertools.count():
+        yield np.full(3, i * (i % 4 == 3))
 
 
 def test_a_counter_declared_independent_is_caught_on_two_workers(path):
@@ -31,7 +25,7 @@ def test_a_counter_declared_independent_is_caught_on_two_workers(path):
         load(path)
 
 
-@pytest.mark.parametrize("source", [counter, private_generator, mostly_blank_private])
+@pytest.mark.parametrize("source", [counter, mostly_blank_counter])
 def test_a_private_stream_is_caught_on_every_resume(path, source):
     build(source, 5, path, independent=True, workers=1)
     for _ in range(2):
@@ -40,14 +34,14 @@ def test_a_private_stream_is_caught_on_every_resume(path, source):
     assert len(load(path)) == 5
 
 
-def test_an_indexed_source_with_a_private_generator_is_caught(path):
-    rng = np.random.default_rng(42)
+def test_an_indexed_source_that_ignores_its_index_is_caught(path):
+    numbers = itertools.count()
     with pytest.raises(SourceError, match="repeated streams"):
-        build(indexed(lambda i: rng.random(3)), 10, path, workers=2)
+        build(indexed(lambda i: next(numbers)), 10, path, workers=2)
 
 
-def test_a_generator_held_by_an_imported_module_is_caught(path, tmp_path, monkeypatch):
-    write_script(tmp_path / "augmenter.py", "import numpy\nRNG = numpy.random.default_rng(42)")
+def test_a_counter_held_by_an_imported_module_is_caught(path, tmp_path, monkeypatch):
+    write_script(tmp_path / "augmenter.py", "import itertools\nCALLS = itertools.count()")
     monkeypatch.syspath_prepend(tmp_path)
 
     def source():
@@ -56,7 +50,7 @@ def test_a_generator_held_by_an_imported_module_is_caught(path, tmp_path, monkey
         while True:
             # Slow enough that both workers take part.
             time.sleep(0.05)
-            yield augmenter.RNG.random(3)
+            yield next(augmenter.CALLS)
 
     with pytest.raises(SourceError, match="repeated streams"):
         build(source, 100, path, independent=True, workers=2)
@@ -73,9 +67,8 @@ def coin():
 
 
 def system_entropy():
-    rng = np.random.default_rng()
     while True:
-        yield rng.random(3) * (rng.random() < 0.5)
+        yield secrets.randbits(60) * secrets.randbits(1)
 
 
 def constant():

@@ -253,6 +253,17 @@ def test_a_value_that_cannot_be_hashed_is_named_and_version_settles_it(path):
     assert list(build(source, 1, path, version="1")) == [(1,)]
 
 
+def test_an_open_npz_counts_by_content_and_an_awkward_object_is_named(tmp_path):
+    keys = set()
+    for name, value in [("a", 1), ("b", 1), ("c", 2)]:
+        np.savez(tmp_path / name, x=value)
+        with np.load(tmp_path / f"{name}.npz") as arrays:
+            keys.add(key(takes, args=(arrays,)).digest)
+            with pytest.raises(SourceError, match="argument 0"):
+                key(takes, args=([arrays.f],))
+    assert len(keys) == 2
+
+
 def test_text_is_not_written_to_the_manifest(path):
     build(takes, 1, path, args=("s3cret-token",))
     assert "s3cret" not in json.dumps(json.loads((path / "materialize.json").read_text()))

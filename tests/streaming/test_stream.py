@@ -159,10 +159,11 @@ def test_a_live_generator_runs_in_a_thread_and_says_so(path):
         assert set(take(iter(live.dataset()), 12)) == set(range(6))
 
 
-def test_a_rebuild_never_streams_the_old_samples(path):
+def test_a_rebuild_never_streams_the_old_samples(tmp_path):
+    path = tmp_path / "run [1]*"
     build(counting, 8, path)
-    source = indexed(lambda i: image_and_label(100 + i))
-    with stream(source, 8, path, on_stale="rebuild", workers=1) as live:
+    source = indexed(lambda i: time.sleep(600 * (i == 8)) or image_and_label(100 + i))
+    with stream(source, 9, path, on_stale="rebuild", workers=1) as live:
         assert min(take(iter(live.dataset(batch_size=2)), 8)) >= 100
 
 

@@ -1,0 +1,41 @@
+"""Takes an ordered source back to where its cache ends, and checks that it is the same stream."""
+
+import threading
+from collections.abc import Iterator
+
+from materialize.errors import warn
+from materialize.sources.recipe import OpenSource
+from materialize.storage.block import BlockReader
+from materialize.storage.listing import Snapshot
+from materialize.storage.table import CHECK, fingerprint
+
+
+def replay(source: OpenSource, items: range, stored: Snapshot, stop: threading.Event) -> None:
+    warn(
+        f"An ordered source resumes by replay: its first {len(items):,} "
+        f"{'batches' if source.batched else 'samples'} are drawn again and skipped. "
+        "With independent=True or indexed(fn) it would go straight on."
+    )
+    # A window no longer holds its first samples, and a live iterator may be past them.
+    expected = iter(()) if stored.first or items.start else _checks(stored)
+    for item in items:
+        if stop.is_set():
+            return
+        for sample, checks in zip(source.samples(item), expected, strict=False):
+            if [*map(fingerprint, sample.values)] != checks:
+                expected = iter(())
+                warn(
+                    f"On replay, the source's item {item} differs from the stored one, so what it "
+                    "adds may repeat or skip samples. It draws from an unseeded generator, its "
+                    "input files have changed, or it changes its own state, as shuffling a global "
+                    "list does. If that matters, delete the cache and build it in a new process."
+                )
+                break
+
+
+def _checks(stored: Snapshot) -> Iterator[list[int]]:
+    for span in stored.spans:
+        assert stored.schema
+        with BlockReader(span, stored.schema) as reader:
+            for _, table in reader.tables():
+                yield from table[:, reader.columns.every(CHECK)].tolist()

@@ -1,0 +1,66 @@
+import random
+
+import numpy as np
+import pytest
+
+from materialize import MaterializeWarning, build, indexed
+from tests.support.helpers import contents
+
+SHARED = np.random.default_rng(0)
+
+
+class Augmenter:
+    def __init__(self):
+        self.legacy, self.python = np.random.RandomState(1), random.Random(2)
+
+    def __call__(self):
+        return [self.legacy.rand(), self.python.random(), SHARED.random()]
+
+
+def own_generators():
+    rng, augment = np.random.default_rng(42), Augmenter()
+    while True:
+        yield [rng.random(), *augment()]
+
+
+@pytest.mark.parametrize("independent", [True, False])
+def test_private_generators_give_distinct_samples_on_any_workers(tmp_path, independent):
+    augment, state = Augmenter(), SHARED.bit_generator.state
+    source = own_generators if independent else indexed(lambda i: [i, *augment()])
+    for n in (4, 12):
+        build(source, n, tmp_path / "extended", independent=independent, workers=1)
+    cache = build(source, 12, tmp_path / "parallel", independent=independent, workers=2)
+    assert len(np.unique(list(cache))) == 48
+    assert contents(tmp_path / "extended") == contents(tmp_path / "parallel")
+    assert SHARED.bit_generator.state == state
+
+
+def test_keras_augmentation_layers_are_fresh_after_an_extension(path):
+    import keras
+
+    class Noisy(keras.utils.PyDataset):
+        def __init__(self):
+            super().__init__()
+            self.augment = keras.Sequential([keras.layers.GaussianNoise(1, seed=3)])
+
+        def __len__(self):
+            return 2
+
+        def __getitem__(self, index):
+            return self.augment(np.zeros((2, 3)), training=True)
+
+    build(Noisy, 4, path, workers=1)
+    assert len(np.unique(list(build(Noisy, 10, path, workers=1)))) == 30
+
+
+@pytest.mark.filterwarnings("ignore:An ordered source")
+def test_a_replay_that_gives_other_samples_is_reported(path):
+    files = list(range(10))
+
+    def source():
+        random.shuffle(files)
+        yield from files
+
+    build(source, 5, path)
+    with pytest.warns(MaterializeWarning, match="differs from the stored one"):
+        build(source, 10, path)
