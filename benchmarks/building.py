@@ -101,7 +101,7 @@ def run(scratch: Path) -> list[str]:
     sections.append(table([f"{n} samples that sleep 1 s", "Seconds", "Speed-up"], rows))
 
     rows = []
-    for shape, n in ((workloads.LARGE, 10_000), (workloads.SMALL, 50_000)):
+    for shape, n in ((workloads.LARGE, 10_000), (workloads.SMALL, 20_000)):
         peer = functools.partial(trial, stock, "free", [shape], n, shape)
         trials = {
             format: trial(ours, "free", [shape], n, {"format": format}) for format in ("tf", "hdf5")

@@ -14,7 +14,7 @@ from benchmarks.report import DOCS, new_figure, table
 from materialize import build, load, materialize, stream
 from materialize.demo.crops import random_crops
 
-SECONDS, N, BATCH, SEEDS = 30, 512, 32, 3
+SECONDS, N, BATCH, SEEDS = 20, 512, 32, 3
 FEEDS = ("live generator", "frozen cache", "refreshed window")
 
 

@@ -23,6 +23,7 @@ _COMPARED = 24
 def _new_copy(source: OpenSource) -> Iterator[Callable[[int], int]]:
     """Gives the function from an item's number to its hash."""
     from joblib.externals.loky import ProcessPoolExecutor
+    from joblib.parallel import LokyBackend
 
     try:
         with DRAWING:
@@ -33,7 +34,10 @@ def _new_copy(source: OpenSource) -> Iterator[Callable[[int], int]]:
         return
     # Two copies in one process would share a generator that a module holds, and so differ.
     with ProcessPoolExecutor(
-        1, initializer=start_local_worker, initargs=(os.getpid(), 1, "")
+        1,
+        initializer=start_local_worker,
+        initargs=(os.getpid(), 1, ""),
+        env=dict.fromkeys(LokyBackend.MAX_NUM_THREADS_VARS, "1"),
     ) as one:
         yield lambda item: one.submit(hash_shipped_item, payload, item).result()
 
