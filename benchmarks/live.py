@@ -12,7 +12,7 @@ from typing import Any
 import psutil
 
 from benchmarks import peers, workloads
-from benchmarks.measure import epochs_rate, in_new_process, interleaved, private_megabytes
+from benchmarks.measure import in_new_process, interleaved, private_megabytes, warm_rate
 from benchmarks.report import against, ratio, spread, table
 from materialize import build, load, stream
 
@@ -57,10 +57,10 @@ def window_speed(folder: Path, shape: Any, n: int) -> list[str]:
     options = {"args": (shape, n), "refresh": True, "min_samples": n}
     with stream(paced, n, folder / "window", **options) as live:
         batches = iter(live.dataset(batch_size=64))
-        endless_rate(batches)
         trials = {
-            "ours": lambda: endless_rate(batches),
-            "stock": functools.partial(epochs_rate, stock, n),
+            "warm-up": functools.partial(endless_rate, batches),
+            "ours": functools.partial(endless_rate, batches),
+            "stock": functools.partial(warm_rate, stock, n),
         }
         of = interleaved(trials, 5)
     label = f"{n:,} x {'x'.join(map(str, shape))}"

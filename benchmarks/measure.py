@@ -37,6 +37,12 @@ def epochs_rate(dataset: Iterable[Any], samples: int, seconds: float = 0.8) -> f
     return epochs * samples / spent
 
 
+def warm_rate(dataset: Iterable[Any], samples: int) -> float:
+    """After an untimed epoch: a virtual machine may drop a file's pages while others take turns."""
+    epochs_rate(dataset, samples, 0)
+    return epochs_rate(dataset, samples)
+
+
 def private_megabytes(process: psutil.Process) -> float:
     """Anonymous memory of a process and its children. Mapped files are the kernel's to drop."""
     total = 0
@@ -73,6 +79,10 @@ def in_new_process(function: Callable[..., Any], *args: Any) -> Any:
     if done.returncode:
         raise RuntimeError(done.stderr)
     return json.loads(done.stdout.splitlines()[-1])
+
+
+def read_into_page_cache(folder: Path) -> None:
+    subprocess.run(["cat", *folder.iterdir()], stdout=subprocess.DEVNULL, check=True)
 
 
 def drop_from_page_cache(folder: Path) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from benchmarks import peers, workloads
-from benchmarks.measure import epochs_rate, interleaved
+from benchmarks.measure import interleaved, warm_rate
 from benchmarks.report import DOCS, against, new_figure, ratio, spread, table
 from materialize import build
 
@@ -51,9 +51,7 @@ def measure(folder: Path, source: Any, args: Any, n: int) -> dict[str, list[floa
         column = next((folder / "tf").glob("*.data-00000-*"))
         datasets["Limit: NumPy memmap gather"] = peers.MemmapGather(column, n, cache[0][0].nbytes)
     datasets["Limit: empty pipeline"] = tf.data.Dataset.range(n).batch(64)
-    for dataset in datasets.values():
-        epochs_rate(dataset, n, 0)
-    trials = {name: functools.partial(epochs_rate, data, n) for name, data in datasets.items()}
+    trials = {name: functools.partial(warm_rate, data, n) for name, data in datasets.items()}
     return interleaved(trials, REPEATS)
 
 

@@ -3,6 +3,7 @@
 import functools
 import shutil
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks import workloads
@@ -12,6 +13,7 @@ from benchmarks.measure import (
     epochs_rate,
     in_new_process,
     interleaved,
+    read_into_page_cache,
 )
 from benchmarks.report import spread, table
 from materialize import build, indexed, load
@@ -59,24 +61,24 @@ def run(scratch: Path) -> list[str]:
         build(workloads.free, n, scratch / name, args=(workloads.LARGE,), progress=False, **options)
         return scratch / name
 
-    def ours(path: Path, batch_size: int = 64) -> tuple[float, float, float]:
+    def ours(
+        path: Path, batch_size: int = 64, prepare: Callable[[Path], None] = read_into_page_cache
+    ) -> tuple[float, float, float]:
+        prepare(path)
         return in_new_process(first_epoch, path, batch_size)
 
-    def stock() -> tuple[float, float, float]:
+    def stock(prepare: Callable[[Path], None] = read_into_page_cache) -> tuple[float, float, float]:
+        prepare(one)
         # A tf shard is a stock cache.
         return in_new_process(stock_epoch, next(one.glob("*.index")).with_suffix(""), 10_000)
-
-    def cold(trial: functools.partial) -> tuple[float, float, float]:
-        drop_from_page_cache(one)
-        return trial()
 
     one, many = large("one", 10_000), large("many", 10_000, shard_size="48MB")
     trials = {
         "10,000 x 224x224x3, 1 shard": functools.partial(ours, one),
         "The same, stock cache with `shuffle(1024)`": stock,
         f"The same, {len([*many.glob('*.rows')])} shards": functools.partial(ours, many),
-        "1 shard, cold page cache": functools.partial(cold, functools.partial(ours, one)),
-        "Stock cache, cold page cache": functools.partial(cold, stock),
+        "1 shard, cold page cache": functools.partial(ours, one, 64, drop_from_page_cache),
+        "Stock cache, cold page cache": functools.partial(stock, drop_from_page_cache),
     }
     rows = [row(label, results) for label, results in interleaved(trials, 3).items()]
     shutil.rmtree(one), shutil.rmtree(many)
