@@ -99,4 +99,8 @@ class MemmapGather:
 
     def __iter__(self) -> Any:
         order = np.random.permutation(len(self._rows))
-        return (self._rows[order[at : at + BATCH]] for at in range(0, len(order), BATCH))
+        # One buffer for all batches: a new one each time would measure page faults.
+        out = np.empty((BATCH, self._rows.shape[1]), np.uint8)
+        for at in range(0, len(order), BATCH):
+            rows = order[at : at + BATCH]
+            yield self._rows.take(rows, 0, out[: len(rows)], "clip")

@@ -33,11 +33,18 @@ def jpegs_and_boxes() -> Iterator[tuple[bytes, Any]]:
 
 
 def cpu_bound(passes: int) -> Iterator[tuple[Any, int]]:
-    """Noise, smoothed `passes` times on one core."""
+    """Noise, smoothed `passes` times on one core.
+
+    It works in place. With temporaries, page faults made it ten times slower in some processes.
+    """
+    squares = np.empty(LARGE, np.float32)
     while True:
         image = np.random.rand(*LARGE).astype(np.float32)
         for _ in range(passes):
-            image = np.sqrt((image * image + np.roll(image, 1, 0) ** 2) / 2)
+            np.square(image, out=squares)
+            squares /= 2
+            np.add(squares[1:], squares[:-1], out=image[1:])
+            np.sqrt(image[1:], out=image[1:])
         yield (image * 255).astype(np.uint8), np.random.randint(10)
 
 
