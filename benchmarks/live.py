@@ -11,8 +11,9 @@ from typing import Any
 
 import psutil
 
-from benchmarks import peers, workloads
-from benchmarks.measure import in_new_process, interleaved, private_megabytes, warm_rate
+from benchmarks import workloads
+from benchmarks.contestant import Contestant
+from benchmarks.measure import in_new_process, interleaved, private_megabytes
 from benchmarks.report import against, ratio, spread, table
 from materialize import build, load, stream
 
@@ -51,16 +52,24 @@ def endless_rate(batches: Any, seconds: float = 2) -> float:
     return count / (time.perf_counter() - started)
 
 
-def window_speed(folder: Path, shape: Any, n: int) -> list[str]:
-    frozen = build(workloads.free, n, folder / "frozen", args=(shape,), progress=False)
-    stock = peers.stock_cache(frozen.dataset(), folder)(True)
+def stock_readers(folder: Path) -> dict[str, Any]:
+    # Imported here, so that `first_batch` starts without TensorFlow.
+    from benchmarks import peers
+
+    return {"shuffled": peers.stock_cache(load(folder / "frozen").dataset(), folder)(True)}
+
+
+def window_speed(path: str, shape: Any, n: int) -> list[str]:
+    folder = Path(path)
+    build(workloads.free, n, folder / "frozen", args=(shape,), progress=False)
     options = {"args": (shape, n), "refresh": True, "min_samples": n}
-    with stream(paced, n, folder / "window", **options) as live:
+    with Contestant() as stock, stream(paced, n, folder / "window", **options) as live:
+        stock.enter(stock_readers, folder)
         batches = iter(live.dataset(batch_size=64))
         trials = {
             "warm-up": functools.partial(endless_rate, batches),
             "ours": functools.partial(endless_rate, batches),
-            "stock": functools.partial(warm_rate, stock, n),
+            "stock": functools.partial(stock.rate, "shuffled", n),
         }
         of = interleaved(trials, 5)
     label = f"{n:,} x {'x'.join(map(str, shape))}"
@@ -104,7 +113,7 @@ def run(scratch: Path) -> list[str]:
         )
     ]
     sizes = {"large": (workloads.LARGE, 10_000), "small": (workloads.SMALL, 100_000)}
-    rows = [window_speed(scratch / name, *size) for name, size in sizes.items()]
+    rows = [in_new_process(window_speed, scratch / name, *size) for name, size in sizes.items()]
     header = [
         "Samples a second",
         "Full, refreshing window",

@@ -37,12 +37,6 @@ def epochs_rate(dataset: Iterable[Any], samples: int, seconds: float = 0.8) -> f
     return epochs * samples / spent
 
 
-def warm_rate(dataset: Iterable[Any], samples: int) -> float:
-    """After an untimed epoch: a virtual machine may drop a file's pages while others take turns."""
-    epochs_rate(dataset, samples, 0)
-    return epochs_rate(dataset, samples)
-
-
 def private_megabytes(process: psutil.Process) -> float:
     """Anonymous memory of a process and its children. Mapped files are the kernel's to drop."""
     total = 0

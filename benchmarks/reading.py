@@ -1,6 +1,8 @@
 """Samples a second from a warm page cache, at batch 64."""
 
+import contextlib
 import functools
+import os
 import shutil
 import statistics
 from pathlib import Path
@@ -9,9 +11,10 @@ from typing import Any
 import tensorflow as tf
 
 from benchmarks import peers, workloads
-from benchmarks.measure import interleaved, warm_rate
+from benchmarks.contestant import Contestant
+from benchmarks.measure import interleaved
 from benchmarks.report import DOCS, against, new_figure, ratio, spread, table
-from materialize import build
+from materialize import build, load
 
 # The source, n, and the targets when shuffled and when unbatched.
 WORKLOADS: dict[str, Any] = {
@@ -30,29 +33,43 @@ FORMATS = ("tf", "hdf5")
 REPEATS = 5
 
 
-def measure(folder: Path, source: Any, args: Any, n: int) -> dict[str, list[float]]:
-    datasets, fixed = {}, source is workloads.free
-    for format in FORMATS:
-        cache = build(source, n, folder / format, args=args, format=format, progress=False)
-        datasets[f"**{format}**, exact shuffle"] = cache.dataset(batch_size=64, shuffle=True)
-        datasets[f"**{format}**, in order"] = cache.dataset(batch_size=64)
-        single = cache.dataset()
-        datasets[f"**{format}**, then `.batch(64)`"] = (
-            single.batch(64) if fixed else single.ragged_batch(64)
-        )
-    for name, store in PEERS.items():
-        if fixed or store is not peers.h5py_generator:
-            read = store(single, folder)
-            datasets[f"{name}, `shuffle(1024)`"], datasets[f"{name}, in order"] = (
-                read(True),
-                read(False),
-            )
+def ours(folder: Path, format: str, fixed: bool) -> dict[str, Any]:
+    cache = load(folder / format)
+    single = cache.dataset()
+    return {
+        f"**{format}**, exact shuffle": cache.dataset(batch_size=64, shuffle=True),
+        f"**{format}**, in order": cache.dataset(batch_size=64),
+        f"**{format}**, then `.batch(64)`": single.batch(64) if fixed else single.ragged_batch(64),
+    }
+
+
+def peer(folder: Path, name: str, fixed: bool) -> dict[str, Any]:
+    if not fixed and PEERS[name] is peers.h5py_generator:
+        return {}
+    read = PEERS[name](load(folder / "tf").dataset(), folder)
+    return {f"{name}, `shuffle(1024)`": read(True), f"{name}, in order": read(False)}
+
+
+def limits(folder: Path, fixed: bool) -> dict[str, Any]:
+    cache, datasets = load(folder / "tf"), {}
     if fixed:
-        column = next((folder / "tf").glob("*.data-00000-*"))
-        datasets["Limit: NumPy memmap gather"] = peers.MemmapGather(column, n, cache[0][0].nbytes)
-    datasets["Limit: empty pipeline"] = tf.data.Dataset.range(n).batch(64)
-    trials = {name: functools.partial(warm_rate, data, n) for name, data in datasets.items()}
-    return interleaved(trials, REPEATS)
+        rows = next(cache.path.glob("*.data-00000-*")), len(cache), cache[0][0].nbytes
+        datasets["Limit: NumPy memmap gather"] = peers.MemmapGather(*rows)
+    return {**datasets, "Limit: empty pipeline": tf.data.Dataset.range(len(cache)).batch(64)}
+
+
+def measure(folder: Path, source: Any, args: Any, n: int) -> dict[str, list[float]]:
+    for format in FORMATS:
+        build(source, n, folder / format, args=args, format=format, progress=False)
+    entries = [*((ours, folder, f) for f in FORMATS), *((peer, folder, name) for name in PEERS)]
+    with contextlib.ExitStack() as stack:
+        trials = {}
+        for entry in (*entries, (limits, folder)):
+            process = stack.enter_context(Contestant())
+            for name in process.enter(*entry, source is workloads.free):
+                trials[name] = functools.partial(process.rate, name, n)
+        os.sync()
+        return interleaved(trials, REPEATS)
 
 
 def run(scratch: Path) -> list[str]:

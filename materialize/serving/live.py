@@ -25,7 +25,8 @@ from materialize.storage.folder import STATUS, Folder
 from materialize.storage.listing import SPAN_WORDS, schema_tag
 from materialize.storage.manifest import MANIFEST
 
-_ROUND_BYTES = 24 << 20
+# Each shard that a round opens costs over half a millisecond, which a large round spreads.
+_ROUND_BYTES = 64 << 20
 _ROUND_ROWS = 1 << 14
 _ATTEMPTS = 6
 # Reading a small file whole is cheaper than mapping it.
