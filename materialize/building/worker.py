@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from materialize.building.drawing import DRAWING, JournalAddress, draw_items
 from materialize.errors import MaterializeError, SourceError
+from materialize.quiet import quiet_tensorflow
 from materialize.sources.recipe import OpenSource
 from materialize.storage.table import fingerprint
 
@@ -53,7 +54,7 @@ def start_local_worker(parent: int, threads: int, run: str) -> None:
     os.environ.update(NO_ACCELERATORS)
     os.environ.update(TF_NUM_INTRAOP_THREADS=str(threads), TF_NUM_INTEROP_THREADS=str(threads))
     os.environ.setdefault("OPENCV_FOR_THREADS_NUM", str(threads))
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    quiet_tensorflow()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
 

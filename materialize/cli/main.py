@@ -1,6 +1,5 @@
 """The entry point: the list of commands."""
 
-import os
 from typing import Any
 
 import click
@@ -8,12 +7,12 @@ import click
 from materialize import __version__
 from materialize.cli import demo, describe, housekeeping, move, warm
 from materialize.cli.reporting import reported
+from materialize.quiet import quiet_tensorflow
 
 
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
-        # TensorFlow reads this as it is imported, in this process and in the workers.
-        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+        quiet_tensorflow()
         with reported():
             return super().invoke(ctx)
 

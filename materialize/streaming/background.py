@@ -18,6 +18,7 @@ from materialize.building.request import Request
 from materialize.building.run import Stopped
 from materialize.building.worker import NO_ACCELERATORS, WorkerTraceback
 from materialize.errors import MaterializeError, MaterializeWarning, SourceError, warn
+from materialize.quiet import quiet_tensorflow
 from materialize.sources.shipping import Unshippable, ship
 
 # How long a builder gets to put its files in order. Killing it loses nothing that is committed.
@@ -69,7 +70,7 @@ class _InProcess:
             [sys.executable, "-c", _CHILD, str(writing)],
             stdin=subprocess.PIPE,
             pass_fds=[writing],
-            env={"TF_CPP_MIN_LOG_LEVEL": "3", **os.environ, **NO_ACCELERATORS},
+            env={**os.environ, **NO_ACCELERATORS},
             # Its own group: it and its workers can then be killed together.
             start_new_session=True,
         )
@@ -117,6 +118,7 @@ class _InProcess:
 
 
 def child_main(report_to: int) -> None:
+    quiet_tensorflow()
     os.set_inheritable(report_to, False)
     reports = os.fdopen(report_to, "wb", buffering=0)
     _forward_warnings(reports)

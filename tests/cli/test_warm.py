@@ -192,18 +192,23 @@ def test_key_starts_with_the_digest(cli, project, drawn):
         assert digest not in cli(f"key data:tiles -n 4 {flag}").stdout
 
 
-def test_a_source_that_imports_tensorflow_makes_no_noise(project):
+@pytest.mark.parametrize("flags", ["", "--independent --workers 2"])
+def test_a_source_that_imports_tensorflow_makes_no_noise(project, flags):
     write_script(
         "spec.py",
         """
         import tensorflow as tf
         SPEC = tf.TensorSpec((), tf.float16)
         def ones():
-            yield tf.ones(()) + 1
+            while True:
+                yield tf.ones(()) + 1
         """,
     )
-    line = "-m materialize warm spec:ones -n 1 --path c --signature spec:SPEC --no-progress"
+    line = "-m materialize warm spec:ones -n 8 --path c --signature spec:SPEC --no-progress"
     quiet = {k: v for k, v in os.environ.items() if not k.startswith("TF_")}
-    done = subprocess.run([sys.executable, *line.split()], capture_output=True, env=quiet)
+    # With this, the import logs on every CPU, and not only on some.
+    quiet["TF_ENABLE_ONEDNN_OPTS"] = "1"
+    command = [sys.executable, *line.split(), *flags.split()]
+    done = subprocess.run(command, capture_output=True, env=quiet)
     assert (done.returncode, done.stderr) == (0, b"")
     assert load("c")[0].dtype == "float16"
