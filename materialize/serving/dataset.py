@@ -46,9 +46,12 @@ def serve(schema: Schema, spans: list[Span], options: ReadOptions) -> tf.data.Da
     return dataset
 
 
-def finish(iteration: Any, options: ReadOptions, cardinality: int) -> tf.data.Dataset:
+def finish(
+    iteration: Any, options: ReadOptions, cardinality: int, prefetch: int = 0
+) -> tf.data.Dataset:
     dataset = lean_flat_map(seed_for_each_iteration(options), lambda *e: iteration(e[-1]))
     dataset = dataset.apply(tf.data.experimental.assert_cardinality(cardinality))
+    dataset = dataset.prefetch(prefetch) if prefetch else dataset
     settings, policy = tf.data.Options(), tf.data.experimental.AutoShardPolicy
     settings.experimental_distribute.auto_shard_policy = (
         policy.OFF if options.shard else policy.DATA

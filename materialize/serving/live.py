@@ -54,7 +54,8 @@ def serve_live(
         rounds = lean_map(tf.data.Dataset.range(2**62), read_with_retries, 2)
         return elements_of(selection, rounds, options)
 
-    return finish(iteration, options, tf.data.INFINITE_CARDINALITY)
+    # Without one, TensorFlow adds its own prefetch, which the bursts of rounds grow to gigabytes.
+    return finish(iteration, options, tf.data.INFINITE_CARDINALITY, prefetch=2)
 
 
 class _Rounds:

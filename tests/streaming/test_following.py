@@ -70,3 +70,11 @@ def test_waiting_ends(path):
         follow(path, timeout=0.1)
     with pytest.raises(UsageError, match="mounted"):
         follow("ram://live")
+
+
+def test_the_prefetch_has_a_fixed_size(path):
+    build(counting, 4, path)
+    stages = [follow(path, batch_size=2)]
+    while stages[-1]._inputs():
+        stages += stages[-1]._inputs()
+    assert [int(s._buffer_size) for s in stages if "Prefetch" in type(s).__name__] == [2]
