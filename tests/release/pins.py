@@ -5,6 +5,7 @@ pinned.json and caches/ lack, and never changes what they hold.
 """
 
 import json
+import os
 import tempfile
 from pathlib import Path
 
@@ -70,6 +71,24 @@ def record_format_2(pins):
             pins.setdefault(f"samples of v2-{name}", as_json(list(load(stored))))
 
 
+def record_release_0_2(pins, scratch):
+    from tests.release import release_0_2 as release
+
+    os.chdir(scratch)
+    release.write_data()
+    for name, make in release.STORED.items():
+        if not (HERE / "caches" / f"v2-{name}").exists():
+            make(HERE / "caches" / f"v2-{name}")
+    pins.setdefault("samples of v2-files", as_json(list(load(HERE / "caches" / "v2-files"))))
+    for stored in sorted(HERE.glob("caches/v2-*/materialize.json")):
+        pins.setdefault(f"key of {stored.parent.name}", key_of(stored.parent))
+    caches = release.caches_to_order(scratch)
+    for reading in release.READINGS:
+        pins.setdefault(f"order with {reading}", release.order(caches, reading))
+    for split in release.SPLITS:
+        pins.setdefault(f"split by {split}", release.sides(caches, split))
+
+
 def record(scratch):
     pins = json.loads(PINNED.read_text()) if PINNED.exists() else {}
     first = numbers(scratch / "numbers")
@@ -83,6 +102,7 @@ def record(scratch):
         pins.setdefault(f"key of {kind}", key_of(stored))
         pins.setdefault(f"samples of {kind}", as_json(list(built(kind, EXTENDED, scratch / kind))))
     record_format_2(pins)
+    record_release_0_2(pins, scratch)
     lines = (f"{json.dumps(name)}: {json.dumps(value)}" for name, value in pins.items())
     PINNED.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 

@@ -1,4 +1,4 @@
-"""What a release offers stays. Add lines to surface.txt; never change or remove one."""
+"""What a release offers stays. Never edit a release's list; add lines to surface-next.txt."""
 
 import dataclasses
 import inspect
@@ -38,4 +38,6 @@ def surface():
 
 
 def test_the_public_surface_is_pinned():
-    assert sorted(surface()) == (Path(__file__).parent / "surface.txt").read_text().splitlines()
+    lists = Path(__file__).parent.glob("surface-*.txt")
+    pinned = [line for listed in lists for line in listed.read_text().splitlines()]
+    assert sorted(surface()) == sorted(pinned)
