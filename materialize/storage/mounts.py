@@ -1,16 +1,31 @@
-"""Tells a folder that other hosts can change from one on this machine's own disk."""
+"""Tells what kind of file system a folder is on."""
 
 import re
 from pathlib import Path
 
 MOUNT_TABLE = Path("/proc/self/mounts")
-_SHARED = re.compile(r"nfs4?|cifs|smb3|lustre|gpfs|beegfs|ceph|wekafs|panfs|9p|virtiofs|fuse\..*")
+# Not `fuseblk`, which is a disk of this machine.
+_FUSE = r"fuse(\..*)?"
+_SHARED = re.compile(
+    rf"nfs4?|cifs|smb3|lustre|gpfs|beegfs|ceph|wekafs|panfs|gfs2|ocfs2|afs|9p|virtiofs|{_FUSE}"
+)
+_STACKED = re.compile(rf"overlay|aufs|fuseblk|{_FUSE}")
 
 
 def is_on_shared_storage(folder: Path) -> bool:
-    """False on a system that has no table of mounts, such as macOS."""
+    """Whether other hosts can change the folder."""
+    return bool(_SHARED.fullmatch(_kind_of_mount(folder)))
+
+
+def is_on_stacked_storage(folder: Path) -> bool:
+    """Whether a mapping there may be of another file, in a file system underneath."""
+    return bool(_STACKED.fullmatch(_kind_of_mount(folder)))
+
+
+def _kind_of_mount(folder: Path) -> str:
+    """Empty on a system that has no table of mounts, such as macOS."""
     if not MOUNT_TABLE.exists():
-        return False
+        return ""
     folder = folder.resolve()
     kind, depth = "", 0
     for line in MOUNT_TABLE.read_text(errors="surrogateescape").split("\n")[:-1]:
@@ -19,4 +34,4 @@ def is_on_shared_storage(folder: Path) -> bool:
         # The deepest mount counts, and of two at one place, the later.
         if folder.is_relative_to(point) and len(point.parts) >= depth:
             kind, depth = mount_kind, len(point.parts)
-    return bool(_SHARED.fullmatch(kind))
+    return kind

@@ -1,4 +1,4 @@
-"""Readers' pins, which keep files in place. They are `flock`s, which die with their process.
+"""Readers' pins, which keep files in place. They are locks, which die with their process.
 
 A pin never waits, and a file system without locks does without.
 """
@@ -6,18 +6,30 @@ A pin never waits, and a file system without locks does without.
 import contextlib
 import ctypes
 import fcntl
+import functools
+import itertools
 import mmap
 import os
+import struct
+import sys
 import weakref
+import zlib
 from pathlib import Path
+from typing import Any
 
 from materialize.storage.block import Span
+from materialize.storage.mounts import is_on_stacked_storage
 
 _libc = ctypes.CDLL(None)
 _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _MAP_FAILED = ctypes.c_void_p(-1).value
+# A process may have only 1,024 descriptors. Past the first number, only folders get one.
+_MOST_OPEN_TABLES, _MOST_OPEN_LOCKS = 128, 384
+# Linux's `struct flock`: the kind, whence, start, length and process.
+_RANGE_LOCK = struct.Struct("hhqqi4x")
+_RANGE_BYTES = 1 << 30
 
 
 class Pin:
@@ -28,14 +40,17 @@ class Pin:
     """
 
     def __init__(self, spans: list[Span]) -> None:
-        self._tables = []
-        for url in {span.url(span.block.table) for span in spans}:
+        # The last shards come first, so that they get the locks that every release sees.
+        tables = dict.fromkeys(Path(span.url(span.block.table)) for span in reversed(spans))
+        is_stacked = functools.cache(is_on_stacked_storage)
+        self._locks = []
+        for table in tables:
             with contextlib.suppress(OSError):
-                self._tables.append(_locked(url))
+                self._locks.append(_locked(table, is_stacked(table.parent)))
 
 
-class _LockedFile:
-    """A shared lock that takes no file descriptor, of which a process may have only 1,024.
+class _MappedLock:
+    """A shared lock that takes no file descriptor.
 
     A lock lasts as long as its open file, and a mapping keeps that open after `close`. Python's own
     mmap would keep a descriptor too.
@@ -49,18 +64,80 @@ class _LockedFile:
         weakref.finalize(self, _libc.munmap, address, 1)
 
 
-# By device and inode. All the pins of a file share one lock, since mappings are limited too.
-_locked_files: weakref.WeakValueDictionary[tuple[int, int], _LockedFile]
-_locked_files = weakref.WeakValueDictionary()
+class _OpenLock:
+    """A shared lock on a file or a folder, which keeps a descriptor."""
+
+    def __init__(self, path: Path) -> None:
+        self.descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self.descriptor)
+        fcntl.flock(self.descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        _open_locks.add(self)
 
 
-def _locked(path: str) -> _LockedFile:
-    with open(path, "rb") as file:
-        stat = os.fstat(file.fileno())
-        identity = stat.st_dev, stat.st_ino
-        locked = _locked_files.get(identity) or _LockedFile(file.fileno())
-    _locked_files[identity] = locked
-    return locked
+class _Mark:
+    """Stands for a lock on a file: a lock on one byte of its folder, in the range of its name.
+
+    All the marks in a folder share one descriptor. Release 0.2 sees only the lock on the folder.
+    """
+
+    def __init__(self, path: Path) -> None:
+        identity = _identity(path.parent)
+        folder = _locks.get(identity)
+        if folder is None and len(_open_locks) >= _MOST_OPEN_LOCKS:
+            raise OSError("No descriptor can be spared.")
+        folder = _locks.setdefault(identity, folder or _OpenLock(path.parent))
+        # A byte of its own, so that the end of an earlier mark cannot undo this one.
+        byte = _range_of(path) + next(_mark_numbers) % _RANGE_BYTES
+        _set_byte(folder, byte, fcntl.F_RDLCK, os.getpid())
+        weakref.finalize(self, _set_byte, folder, byte, fcntl.F_UNLCK, os.getpid()).atexit = False
+
+
+# All the pins of a file share one lock, since mappings are limited too.
+_locks: weakref.WeakValueDictionary[tuple[object, ...], Any] = weakref.WeakValueDictionary()
+_open_locks: weakref.WeakSet[_OpenLock] = weakref.WeakSet()
+_mark_numbers = itertools.count()
+
+
+def _locked(path: Path, is_stacked: bool) -> object:
+    identity = _identity(path)
+    return _locks.setdefault(identity, _locks.get(identity) or _new_lock(path, is_stacked))
+
+
+def _new_lock(path: Path, is_stacked: bool) -> object:
+    if not is_stacked:
+        with path.open("rb") as file:
+            return _MappedLock(file.fileno())
+    # On overlayfs, a mapping keeps open the file underneath, and not the one that is locked.
+    return _OpenLock(path) if len(_open_locks) < _MOST_OPEN_TABLES else _Mark(path)
+
+
+def _identity(path: Path) -> tuple[object, ...]:
+    """A mark holds for one name of a file, and only for as long as the process that set it says."""
+    stat = path.stat()
+    return os.getpid(), path, stat.st_dev, stat.st_ino
+
+
+def _range_of(path: Path) -> int:
+    return zlib.crc32(os.fsencode(path.name)) * _RANGE_BYTES
+
+
+def _set_byte(folder: _OpenLock, byte: int, kind: int, owner: int) -> None:
+    # A forked process shares its parent's locks, and must not release them.
+    if os.getpid() == owner:
+        request = _RANGE_LOCK.pack(kind, os.SEEK_SET, byte, 1, 0)
+        fcntl.fcntl(folder.descriptor, fcntl.F_OFD_SETLK, request)
+
+
+def _is_marked(path: Path) -> bool:
+    if sys.platform != "linux":
+        return False
+    request = _RANGE_LOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, _range_of(path), _RANGE_BYTES, 0)
+    descriptor = os.open(path.parent, os.O_RDONLY)
+    try:
+        kind, *_ = _RANGE_LOCK.unpack(fcntl.fcntl(descriptor, fcntl.F_OFD_GETLK, request))
+    finally:
+        os.close(descriptor)
+    return bool(kind != fcntl.F_UNLCK)
 
 
 class FolderPin:
@@ -68,9 +145,7 @@ class FolderPin:
 
     def __init__(self, folder: Path) -> None:
         with contextlib.suppress(OSError):
-            descriptor = os.open(folder, os.O_RDONLY)
-            weakref.finalize(self, os.close, descriptor)
-            fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            self._lock = _OpenLock(folder)
 
 
 def is_pinned(path: Path) -> bool:
@@ -84,6 +159,6 @@ def is_pinned(path: Path) -> bool:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         finally:
             os.close(descriptor)
+        return _is_marked(path)
     except OSError as error:
         return isinstance(error, BlockingIOError)
-    return False

@@ -39,6 +39,13 @@ def test_the_nearest_mount_decides(tmp_path):
     assert shared == [True, False, True, False, False]
 
 
+@pytest.mark.parametrize(("kind", "shared"), [("fuse", True), ("fuse.x", True), ("fuseblk", False)])
+def test_a_fuse_mount_is_shared_unless_it_is_a_disk(tmp_path, monkeypatch, kind, shared):
+    (tmp_path / "mounts").write_text(f"/dev/sda / ext4 rw 0 0\nbucket {tmp_path} {kind} rw 0 0\n")
+    monkeypatch.setattr(mounts, "MOUNT_TABLE", tmp_path / "mounts")
+    assert mounts.is_on_shared_storage(tmp_path / "cache") == shared
+
+
 @pytest.mark.usefixtures("on_nfs", "no_maps")
 def test_a_file_that_goes_away_is_an_error_and_not_a_signal(path, format, monkeypatch):
     monkeypatch.setattr(live, "_UNMAPPED_ROUND_ROWS", 6)
