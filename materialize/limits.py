@@ -1,5 +1,6 @@
 """The stated limits, and the check that every whole-number argument goes through."""
 
+import contextlib
 import operator
 from typing import Any
 
@@ -23,16 +24,30 @@ BATCH_BITS = 24
 
 def whole_number(name: str, value: Any, low: int, high: int = MAX_SAMPLES) -> int:
     """Returns `value` as an int, or refuses it by `name`."""
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
+    number = None if isinstance(value, bool) else as_index(value)
+    if number is None:
         raise UsageError(f"{name} must be a whole number, got {value!r}.")
-    number = operator.index(value)
     if not low <= number <= high:
         raise UsageError(f"{name} must be from {low} to {high:,}, got {number:,}.")
     return number
 
 
+def as_index(value: Any) -> int | None:
+    """None unless it is one whole number. Arrays have an `__index__` too, which may raise."""
+    with contextlib.suppress(TypeError, ValueError, AttributeError):
+        return operator.index(value)
+    return None
+
+
+def is_flag(value: Any) -> bool:
+    # Arrays and tensors refuse to be one truth value, and each library has its own error.
+    with contextlib.suppress(Exception):
+        return value in (True, False)
+    return False
+
+
 def flag(name: str, value: Any) -> bool:
     """Refuses values such as "false" or 1024, which are true by accident."""
-    if value not in (True, False):
+    if not is_flag(value):
         raise UsageError(f"{name} must be True or False, got {value!r}.")
     return bool(value)

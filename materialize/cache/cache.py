@@ -1,11 +1,11 @@
 """`Cache`, which users hold: a finished cache, or a view of one or several."""
 
-import operator
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import humanfriendly
+import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from materialize.cache.provenance import Skipped, input_ids
@@ -14,8 +14,10 @@ from materialize.cache.stored import StoredCache, note_damage, stored_bytes
 from materialize.cache.untraced import untraced
 from materialize.cache.view import View, join
 from materialize.errors import CorruptCacheError, UsageError
+from materialize.limits import as_index
 from materialize.reading.arrays import ArrayReader
 from materialize.reading.arrays_column import field_number, read_column, refuse_as_label
+from materialize.reading.arrays_text import comparable_samples
 from materialize.sampling.indices import checked_indices, checked_selection
 from materialize.sampling.options import Fields, PadTo, PadValue, Shuffle, read_options
 from materialize.sampling.splits import Split
@@ -91,12 +93,12 @@ class Cache:
     def __getitem__(self, index: int | slice) -> Any:
         if isinstance(index, slice):
             return self._samples(index)
-        if isinstance(index, str | list | tuple):
+        number = as_index(index)
+        if number is None:
             raise UsageError(
                 f"cache[...] takes one sample's number or a slice, got {index!r:.80}. "
                 "Use cache.column(field) for a field, and cache.gather(indices) for a batch."
             )
-        number = operator.index(index)
         if not -self._count <= number < self._count:
             raise IndexError(f"There is no sample {number} in a cache of {self._count}.")
         selected = self._reader.view.selected
@@ -118,14 +120,15 @@ class Cache:
         return positions
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._reader)
+        samples = iter(self._reader)
+        return comparable_samples(self._schema, samples)
 
     @untraced
     def gather(self, indices: ArrayLike | slice) -> Any:
         """Those samples, stacked field by field, in the structure of one sample.
 
-        Text comes as an object array of `bytes`, and a field whose shape varies as an object
-        array with one array for each sample.
+        Text comes as an object array of `bytes` that can be compared with `str` too, and a field
+        whose shape varies as an object array with one array for each sample.
 
             images, labels = cache.gather([5, 0, 7])
         """
@@ -167,7 +170,7 @@ class Cache:
 
         An index may repeat, and a negative one counts from the end.
 
-            clean = cache.select(cache.column("slide") != b"S-017")
+            clean = cache.select(cache.column("slide") != "S-017")
         """
         return self._of(self._view.select(checked_selection(indices, self._count)))
 
@@ -269,7 +272,7 @@ def concat(caches: Iterable[Cache]) -> Cache:
 
         both = concat([load("cache/site-a"), load("cache/site-b")])
     """
-    if isinstance(caches, Cache | str) or not isinstance(caches, Iterable):
+    if isinstance(caches, Cache | str) or not np.iterable(caches):
         raise UsageError(
             f"concat takes a list of caches, got a {type(caches).__name__}. Write concat([a, b])."
         )

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from materialize.reading.arrays_files import Files, OpenedFiles, damaged
+from materialize.reading.arrays_text import comparable, comparable_value
 from materialize.schema.fields import Schema, numpy_dtype
 from materialize.schema.tree import FIELD, Tree
 from materialize.schema.values import decode
@@ -56,17 +57,20 @@ class ArrayReader:
                 shape: Any = self.schema.fields[field].shape
                 leaves.append(np.ndarray(shape, self._dtypes[field], buffer)[()])
             else:
-                leaves.extend(self._read_and_decode(rows, field))
+                leaves.extend(map(comparable_value, self._read_and_decode(rows, field)))
         return self.schema.tree.pack(leaves)
 
     def samples(self, positions: list[int]) -> list[Any]:
         """Each sample on its own. The values of a field are rows of one array."""
-        fields = self.stacked(positions, range(len(self.schema.fields)))
-        return list(_unstacked(self.schema.tree, iter(fields), len(positions)))
+        return list(_unstacked(self.schema.tree, self._all_fields(positions), len(positions)))
 
     def batch(self, positions: list[int]) -> Any:
         """One array for each field, in the structure of a sample."""
-        return self.schema.tree.pack(self.stacked(positions, range(len(self.schema.fields))))
+        return self.schema.tree.pack(self._all_fields(positions))
+
+    def _all_fields(self, positions: list[int]) -> Iterator[NDArray[Any]]:
+        fields = self.schema.fields
+        return map(comparable, fields, self.stacked(positions, range(len(fields))))
 
     def stacked(self, positions: list[int], fields: Sequence[int]) -> list[NDArray[Any]]:
         """One array for each of `fields`. No other field is read."""

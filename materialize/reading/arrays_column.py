@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from materialize.errors import UsageError
 from materialize.reading.arrays import ArrayReader
 from materialize.reading.arrays_files import damaged
+from materialize.reading.arrays_text import comparable
 from materialize.sampling.indices import Indices
 from materialize.schema.fields import Field, Schema
 from materialize.storage.block import BlockReader, Span
@@ -59,7 +60,7 @@ def read_column(reader: ArrayReader, field: int, positions: Indices) -> NDArray[
             _scan(reader.schema, span, field, rows, column, places[low:high])
         else:
             _pick(reader, field, wanted, column, places[low:high])
-    return column
+    return comparable(reader.schema.fields[field], column)
 
 
 def _is_small_and_plain(field: Field) -> bool:

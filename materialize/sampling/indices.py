@@ -50,7 +50,7 @@ def checked_selection(indices: Any, count: int) -> Indices:
     if not len(checked):
         raise UsageError(
             "The selection is empty, and a view needs at least one sample. If the mask compares "
-            "text, compare with bytes: cache.column('slide') == b'S-017'."
+            "single values of text, compare with bytes: sample['slide'] == b'S-017'."
         )
     is_list_of_flags = len(checked) == count > 2 and checked.max() == 1
     if is_list_of_flags:
@@ -61,13 +61,25 @@ def checked_selection(indices: Any, count: int) -> Indices:
     return checked
 
 
+def _as_range(indices: slice, count: int) -> range:
+    try:
+        return range(count)[indices]
+    except (TypeError, ValueError):
+        raise UsageError(
+            f"A slice needs whole numbers or None, and a step other than 0, got {indices!r}."
+        ) from None
+
+
 def _as_array(indices: Any, count: int) -> NDArray[Any]:
     if isinstance(indices, slice):
-        indices = range(count)[indices]
+        indices = _as_range(indices, count)
     if isinstance(indices, range):
         if indices:
             # Its ends are checked first, since a wrong range may not fit in memory.
             checked_indices([indices[0], indices[-1]], count)
+        # With one index or none, its numbers may be too large for NumPy.
+        if len(indices) < 2:
+            return np.array(list(indices), np.int64)
         return np.arange(indices.start, indices.stop, indices.step)
     try:
         array = np.asarray(indices)

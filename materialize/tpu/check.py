@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from materialize.errors import UsageError
 from materialize.tpu.report import TpuProblem, TpuReport
 
 if TYPE_CHECKING:
@@ -23,8 +24,8 @@ def check_tpu(dataset: tf.data.Dataset) -> TpuReport:
             print(report)
 
     Raises:
-        TypeError: `dataset` is not a `tf.data.Dataset`.
-        ValueError: It was made inside a `tf.function` or graph, where its length has no value.
+        UsageError: `dataset` is not a `tf.data.Dataset`, or was made inside a `tf.function` or
+            graph, where its length has no value.
     """
     import tensorflow as tf
 
@@ -32,12 +33,12 @@ def check_tpu(dataset: tf.data.Dataset) -> TpuReport:
     from materialize.tpu.python_ops import python_problems
 
     if not isinstance(dataset, tf.data.Dataset):
-        raise TypeError(
+        raise UsageError(
             f"check_tpu needs a tf.data.Dataset, but got {type(dataset).__name__}. For a Cache or "
             "a Stream, pass its .dataset(); for a distributed dataset, pass the original."
         )
     if tf.is_symbolic_tensor(tf.data.experimental.to_variant(dataset)):
-        raise ValueError(
+        raise UsageError(
             "check_tpu cannot inspect a dataset inside a tf.function or tf.Graph. "
             "Make the dataset and check it in eager mode."
         )

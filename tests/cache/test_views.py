@@ -154,3 +154,21 @@ def test_mistaken_indexing_is_pointed_to_the_right_call(path):
     for index in ("label", [1, 2]):
         with pytest.raises(TypeError, match=r"column\(field\).*gather\(indices\)"):
             cache[index]
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda cache: cache.select(slice(0, 5, 0)), "a step other than 0"),
+        (lambda cache: cache.gather(slice(0.5, 2)), "needs whole numbers"),
+        (lambda cache: cache["a":], "needs whole numbers"),
+        (lambda cache: cache[1.5], "one sample's number"),
+        (lambda cache: cache[np.array([1, 2])], "cache.gather"),
+        (lambda cache: cache.split([0.5, 0.5], seed=np.array([1, 2])), "seed must be a whole"),
+        (lambda cache: cache.split([0.5, 0.5], by=["\ud800"] * len(cache)), "numbers or text"),
+        (lambda cache: concat(np.array(1.5)), "a list of caches"),
+    ],
+)
+def test_odd_arguments_get_our_error(cache, call, message):
+    with pytest.raises(UsageError, match=message):
+        call(cache)
