@@ -5,9 +5,11 @@ sides. A point never depends on what else is in the cache, so nothing changes si
 Users' validation sets rest on these draws: they must stay the same in every release.
 """
 
+import contextlib
 import hashlib
 import numbers
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -134,7 +136,14 @@ def _checked_groups(groups: Any, count: int) -> NDArray[Any]:
             f"by must be a field's name, or an array with one entry for each of the {count:,} "
             f"samples, got {got}."
         )
+    if isinstance(groups, Sequence):
+        # Each on its own. NumPy finds one type for all, so a "new" would turn 7.0 into "7.0".
+        return np.fromiter((_plain(np.asarray(group)) for group in groups), object, count)
     return array
+
+
+def _plain(values: NDArray[Any]) -> Any:
+    return (values.astype(str) if values.dtype.kind == "M" else values).tolist()
 
 
 def _distinct(groups: NDArray[Any]) -> tuple[list[bytes], Indices]:
@@ -144,8 +153,7 @@ def _distinct(groups: NDArray[Any]) -> tuple[list[bytes], Indices]:
         return [_name(value) for value in values.tolist()], numbers_of_samples
     # Sorting text is far slower than hashing it.
     numbers_by_name: dict[bytes, int] = {}
-    entries = groups.astype(str) if groups.dtype.kind == "M" else groups
-    names = map(_name, entries.tolist())
+    names = map(_name, _plain(groups))
     found = (numbers_by_name.setdefault(name, len(numbers_by_name)) for name in names)
     numbers_of_samples = np.fromiter(found, np.int64, len(groups))
     return list(numbers_by_name), numbers_of_samples
@@ -156,7 +164,9 @@ def _name(value: Any) -> bytes:
     if isinstance(value, bytes):
         return value
     if isinstance(value, str | os.PathLike):
-        return str(value).encode("utf-8", "surrogateescape")
+        # Text with half of a surrogate pair has no bytes, and is refused below.
+        with contextlib.suppress(UnicodeEncodeError):
+            return str(value).encode("utf-8", "surrogateescape")
     if isinstance(value, list | tuple):
         return b"\0".join(map(_name, value))
     if isinstance(value, numbers.Integral | np.bool_):

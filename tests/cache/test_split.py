@@ -122,3 +122,20 @@ def test_an_empty_side_suggests_another_seed(cache):
 def test_a_bad_split_is_refused(cache, options, message):
     with pytest.raises(UsageError, match=message):
         cache.split(**{"fractions": [0.5, 0.5], **options})
+
+
+@pytest.mark.parametrize(
+    ("groups", "new"),
+    [
+        ([float(i) for i in range(39)], "new"),
+        ([np.float32(i / 10) for i in range(39)], b"new"),
+        ([2**60 + i for i in range(39)], 0.5),
+        ([(float(i), 1.0) for i in range(39)], ("new", 1.0)),
+        ([np.datetime64(i, "D") for i in range(39)], np.datetime64(5, "s")),
+    ],
+)
+def test_a_group_of_another_type_moves_no_other(cache, groups, new):
+    before = sides(cache.select(range(39)).split([0.5, 0.5], by=groups))
+    after = sides(cache.select(range(40)).split([0.5, 0.5], by=[*groups, new]))
+    assert [[i for i in side if i < 39] for side in after] == before
+    assert sides(cache.select(range(39)).split([0.5, 0.5], by=np.array(groups))) == before
