@@ -1,4 +1,4 @@
-"""Stops Keras from losing samples when it splits a dataset among several JAX processes.
+"""Stops Keras from losing samples when it splits a dataset among several JAX or PyTorch processes.
 
 Keras gives each process a slice of every batch. That is right only if all of them read the same
 samples in the same order, and nothing tells a dataset that it is being sliced. So we wrap the one
@@ -6,6 +6,7 @@ constructor where Keras does it. The wrapper changes nothing: it only refuses, w
 """
 
 import functools
+import sys
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,11 @@ import tensorflow as tf
 
 from materialize.errors import UsageError
 from materialize.reading.notes import Note, notes_within
-from materialize.sampling.seeds import keras_runs_on_jax
+from materialize.sampling.seeds import keras_backend, slices_batches
 
 
 def guard_keras() -> None:
-    if keras_runs_on_jax():
+    if keras_backend() in ("jax", "torch"):
         _wrap_adapter()
 
 
@@ -29,8 +30,8 @@ def _wrap_adapter() -> None:
 
     @functools.wraps(original)
     def checked(self: Any, dataset: Any, *args: Any, **kwargs: Any) -> None:
-        is_sliced = isinstance(dataset, tf.data.Dataset) and _slices(kwargs.get("distribution"))
-        notes = notes_within(dataset) if is_sliced else []
+        is_sliced = slices_batches(kwargs.get("distribution"))
+        notes = notes_within(dataset) if is_sliced and isinstance(dataset, tf.data.Dataset) else []
         if notes:
             _refuse_two_splits(notes)
             _refuse_different_orders(notes)
@@ -48,11 +49,6 @@ def _wrap_adapter() -> None:
     TFDatasetAdapter.__init__ = checked
 
 
-def _slices(distribution: Any) -> bool:
-    is_multi_process = getattr(distribution, "_is_multi_process", False)
-    return bool(is_multi_process and getattr(distribution, "_auto_shard_dataset", True))
-
-
 def _refuse_two_splits(notes: list[Note]) -> None:
     if any(note.hosts > 1 for note in notes):
         raise UsageError(
@@ -63,12 +59,22 @@ def _refuse_two_splits(notes: list[Note]) -> None:
 
 
 def _refuse_different_orders(notes: list[Note]) -> None:
-    from jax.experimental import multihost_utils
-
     own = hash(tuple(note.seed or 0 for note in notes)) % 2**31
-    of_all_hosts = multihost_utils.process_allgather(np.int32(own))
-    if (of_all_hosts != own).any():
+    if any(other != own for other in _of_all_hosts(own)):
         raise UsageError(
             "The hosts shuffle with different seeds, so the slices that Keras gives them would "
             "overlap. Pass the same shuffle_seed= on every host."
         )
+
+
+def _of_all_hosts(own: int) -> list[int]:
+    if keras_backend() == "jax":
+        from jax.experimental import multihost_utils
+
+        return list(multihost_utils.process_allgather(np.int32(own)).ravel())
+    distributed = sys.modules["torch.distributed"]
+    if not distributed.is_initialized():
+        return [own]
+    gathered = [own] * distributed.get_world_size()
+    distributed.all_gather_object(gathered, own)
+    return gathered

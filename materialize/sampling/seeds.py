@@ -4,6 +4,7 @@ import itertools
 import os
 import secrets
 import sys
+from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.data.ops.dataset_ops import _VariantDataset
@@ -24,6 +25,8 @@ def choose_seed(options: ReadOptions) -> int | None:
         return _AGREED_SEED
     if context.global_seed() is not None:
         return int(context.global_seed() % 2**63)
+    if _keras_now_slices():
+        return _AGREED_SEED
     if tf.inside_function():
         # A constant would give every call of the function the same order.
         return None
@@ -48,9 +51,22 @@ def iteration_seeds(seed: int | None) -> tf.data.Dataset:
     return _VariantDataset(variant, tf.TensorSpec((), tf.int64))
 
 
-def keras_runs_on_jax() -> bool:
+def keras_backend() -> str | None:
     keras = sys.modules.get("keras")
-    return keras is not None and keras.backend.backend() == "jax"
+    return None if keras is None else str(keras.backend.backend())
+
+
+def slices_batches(distribution: Any) -> bool:
+    """Whether this Keras distribution gives each of several processes a slice of every batch."""
+    is_multi_process = getattr(distribution, "_is_multi_process", False)
+    return bool(is_multi_process and getattr(distribution, "_auto_shard_dataset", True))
+
+
+def _keras_now_slices() -> bool:
+    """PyTorch's processes do not count otherwise: each may be meant to draw its own order."""
+    if keras_backend() != "torch":
+        return False
+    return slices_batches(sys.modules["keras"].distribution.distribution())
 
 
 def _is_one_of_several_processes() -> bool:
@@ -63,7 +79,7 @@ def _is_one_of_several_processes() -> bool:
 
 
 def _may_yet_join_jax_processes() -> bool:
-    return keras_runs_on_jax() and not _jax_has_started()
+    return keras_backend() == "jax" and not _jax_has_started()
 
 
 def _jax_has_started() -> bool:
