@@ -1,24 +1,22 @@
-"""Tells the user, once, of the two choices that decide how fast a large local cache is read."""
+"""Warns of choices that make reading slow, and of a resume that may not be what it seems."""
 
-import contextlib
 import os
 import platform
-from pathlib import Path
 
 import humanfriendly
 from tensorflow.python.util._pywrap_util_port import IsMklEnabled
 
 from materialize.errors import warn
+from materialize.reading.arrays_files import memory_bytes
 from materialize.reading.fields import ServedFields
 from materialize.reading.take import served_bytes
-from materialize.sampling.options import ReadOptions
+from materialize.sampling.epochs import Epochs
+from materialize.sampling.options import ReadOptions, start_within_a_step
 from materialize.storage.block import Span
 
 # glibc gives most buffers of this size fresh pages, and each of those faults.
 LARGE_BATCH_BYTES = 16 << 20
 _ALLOCATOR_SETTING = "TF_CPU_ALLOCATOR_USE_BFC"
-# A container's limit, in the second and the first version of control groups.
-_MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 _told: set[str] = set()
 
@@ -52,14 +50,19 @@ def advise_on_shuffle(
         )
 
 
-def memory_bytes() -> int:
-    """The most that the page cache could hold."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    for path in _MEMORY_LIMITS:
-        # Without a limit, the file is missing or says "max".
-        with contextlib.suppress(OSError, ValueError):
-            limits.append(int(Path(path).read_text()))
-    return min(limits)
+def advise_on_start(epochs: Epochs, in_stretches: bool) -> None:
+    """`in_stretches` says that each host serves one stretch of the epoch, not every nth place."""
+    options = epochs.options
+    if options.start % options.replicas:
+        warn(start_within_a_step(options))
+    if in_stretches and options.shard and epochs.skipped_elements:
+        warn(
+            f"start= resumes this epoch only if the stopped run also had {options.hosts} as its "
+            'number of hosts, and the same batch_size. With shuffle="blocks" or from a bucket, '
+            "each host serves its own stretch of the epoch, so another number would lose some "
+            "samples and repeat others. To change the hosts, start at the beginning of an epoch: "
+            f"here start={options.start - epochs.skipped_elements}."
+        )
 
 
 def _has_glibc_allocator() -> bool:

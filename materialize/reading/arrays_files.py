@@ -1,10 +1,12 @@
 """Two ways to read ranges of a block's files for NumPy. Neither keeps a file open."""
 
+import contextlib
 import ctypes
 import mmap
 import os
 import weakref
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from materialize.errors import CorruptCacheError
@@ -20,6 +22,9 @@ _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _MAP_FAILED = ctypes.c_void_p(-1).value
 # A process may have some 65,000 mappings in all.
 _MOST_MAPPED_FILES = 4096
+_CONTROL_GROUPS, _OWN_GROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+# Where a group's limit is, in the second and the first version of control groups.
+_MEMORY_LIMITS = (("", "memory.max"), ("memory", "memory.limit_in_bytes"))
 
 
 def damaged(span: Span, name: str, what: str) -> CorruptCacheError:
@@ -120,9 +125,28 @@ def files_for_many_reads(spans: list[Span]) -> Files:
     if not all(span.store.is_local for span in spans):
         return OpenedFiles()
     sizes = {span.url(name): file.size for span in spans for name, file in span.block.files.items()}
-    fits = sum(sizes.values()) <= _memory_bytes() // 2 and len(sizes) <= _MOST_MAPPED_FILES
+    fits = sum(sizes.values()) <= memory_bytes() // 2 and len(sizes) <= _MOST_MAPPED_FILES
     return MappedFiles() if fits else OpenedFiles()
 
 
-def _memory_bytes() -> int:
-    return os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+def memory_bytes() -> int:
+    """The most that the page cache could hold, within the limit of a container or a job."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE]
+    for group in _own_groups():
+        for root, name in _MEMORY_LIMITS:
+            # Without a limit, the file is missing or says "max".
+            with contextlib.suppress(OSError, ValueError):
+                limits.append(int((_CONTROL_GROUPS / root / group / name).read_text()))
+    return min(limits)
+
+
+def _own_groups() -> set[Path]:
+    """This process's control groups, and those above them. A container sees its own as the top."""
+    groups = {Path()}
+    with contextlib.suppress(OSError, ValueError):
+        for line in _OWN_GROUPS.read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if controllers in ("", "memory"):
+                group = Path(path.lstrip("/"))
+                groups.update([group, *group.parents])
+    return groups

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from materialize.errors import UsageError
 from materialize.reading import embedded
-from materialize.reading.advice import advise_on_allocator, advise_on_shuffle
+from materialize.reading.advice import advise_on_allocator, advise_on_shuffle, advise_on_start
 from materialize.reading.codecs import check_supported
 from materialize.reading.elements import elements_of
 from materialize.reading.fields import ServedFields
@@ -22,7 +22,7 @@ from materialize.reading.padded_batches import weigh_padding
 from materialize.reading.ranges import NEEDS_A_LOCAL_COPY, RangeReader
 from materialize.reading.single_samples import single_samples
 from materialize.reading.stages import fast_flat_map
-from materialize.reading.take import served_bytes
+from materialize.reading.take import stored_bytes_of
 from materialize.sampling.epochs import Epochs
 from materialize.sampling.options import ReadOptions
 from materialize.sampling.order import Order
@@ -61,6 +61,7 @@ def serve(
     check_supported(served.field for served in fields.served)
     reader = _reader(fields, spans, view, weights, epochs)
     advise_on_allocator(options, fields)
+    advise_on_start(epochs, in_stretches=options.in_blocks or isinstance(reader, RangeReader))
     if isinstance(reader, MappedReader) and weights is None:
         advise_on_shuffle(options, fields, spans, count)
 
@@ -119,7 +120,8 @@ def _reader(
     weights: Weights | None,
     epochs: Epochs,
 ) -> MappedReader | embedded.EmbeddedReader | RangeReader:
-    size = served_bytes(fields, spans)
+    # Of all the fields, so that the order is the same whichever of them are served.
+    size = stored_bytes_of(fields.schema.fields, fields.schema, spans)
     if epochs.options.in_memory:
         # Each selected sample is put in the graph once, and the view then counts among those.
         kept, view = (None, None) if view is None else np.unique(view, return_inverse=True)

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from materialize.reading.fields import ServedField, ServedFields
 from materialize.reading.rows import Raw, checked_raw, checked_table, column, require
+from materialize.schema.fields import Field, Schema
 from materialize.storage.block import Span, sample_bytes
 from materialize.storage.files import LINE
 from materialize.storage.table import SIZE, START
@@ -54,10 +55,15 @@ def file_layouts(fields: ServedFields) -> list[FileLayout]:
 
 def served_bytes(fields: ServedFields, spans: list[Span]) -> int:
     """About how much is read for a sample. Fields that vary in size count all or not at all."""
-    fixed = sum(served.stored.row_bytes for served in fields.served)
-    if all(served.stored.row_bytes for served in fields.served):
+    return stored_bytes_of([served.field for served in fields.served], fields.schema, spans)
+
+
+def stored_bytes_of(fields: Sequence[Field], schema: Schema, spans: list[Span]) -> int:
+    """The same for any fields of the schema. Seeded orders in blocks rest on this number."""
+    fixed = sum(field.stored.row_bytes for field in fields)
+    if all(field.stored.row_bytes for field in fields):
         return fixed
-    all_fixed = sum(field.stored.row_bytes for field in fields.schema.fields)
+    all_fixed = sum(field.stored.row_bytes for field in schema.fields)
     return fixed + max(sample_bytes(spans) - all_fixed, 1)
 
 

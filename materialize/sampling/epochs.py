@@ -41,7 +41,9 @@ class Epochs:
         """How many elements an epoch has. It is the same on every host."""
         size = self.options.element_size
         if self.options.pad_batches:
-            return _divide_up(self.count, size * self.options.hosts)
+            # Whole steps, since tf.distribute drops one that lacks a batch for any replica.
+            replicas = self.options.replicas
+            return _divide_up(self.count, size * replicas * self.options.hosts) * replicas
         if self.options.drop_remainder:
             return self.share // size
         return _divide_up(self.share, size)
@@ -55,7 +57,7 @@ class Epochs:
 
     @property
     def padding(self) -> int:
-        """How many of those rows, at the end, only fill up the last batch."""
+        """How many of those rows, at the end, only fill up the last step."""
         return max(self.rows - self.share, 0)
 
     @property

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from numpy.typing import ArrayLike
 
 from materialize.errors import UsageError
-from materialize.limits import flag, whole_number
+from materialize.limits import flag, is_flag, whole_number
 from materialize.sampling.weights import Weights, checked_weights
 
 Shuffle = bool | Literal["blocks"]
@@ -27,6 +27,8 @@ class ReadOptions:
     epochs: int | None
     # This host's index and the number of hosts, or None if the user did not split the data.
     shard: tuple[int, int] | None
+    # How many elements this host takes in one step: one for each replica that it feeds.
+    replicas: int
     start: int
     in_memory: bool
     fields: Fields | None
@@ -77,7 +79,7 @@ def read_options(
     if balance is not None and not _is_name(balance):
         raise UsageError(f"balance must be a field's name, such as 'label', got {balance!r}.")
     in_blocks = isinstance(shuffle, str) and shuffle == "blocks"
-    if not in_blocks and shuffle not in (True, False):
+    if not in_blocks and not is_flag(shuffle):
         raise UsageError(f'shuffle must be True or False, or "blocks", got {shuffle!r}.')
     options = ReadOptions(
         batch_size=_optional_number("batch_size", batch_size, 1, 2**31 - 1),
@@ -87,6 +89,7 @@ def read_options(
         shuffle_seed=_optional_number("shuffle_seed", shuffle_seed, 0, 2**63 - 1),
         epochs=_optional_number("epochs", epochs, 1, 2**24),
         shard=None if shard is None else _shard(shard),
+        replicas=_replicas(shard),
         start=whole_number("start", start, 0, 2**62),
         in_memory=flag("in_memory", in_memory),
         fields=fields,
@@ -132,6 +135,15 @@ def _check_together(options: ReadOptions) -> None:
         )
     if options.pad_batches and options.batch_size is None:
         raise UsageError("pad_batches=True fills up the last batch, so it needs a batch_size.")
+    if options.pad_batches and options.start % options.replicas:
+        raise UsageError(f"{start_within_a_step(options)} Otherwise the last step would be lost.")
+
+
+def start_within_a_step(options: ReadOptions) -> str:
+    return (
+        f"start={options.start} counts batches, and each step takes {options.replicas} of them, "
+        f"one for each of this host's replicas. Pass start=step * {options.replicas}."
+    )
 
 
 def _optional_number(name: str, value: Any, low: int, high: int) -> int | None:
@@ -139,7 +151,8 @@ def _optional_number(name: str, value: Any, low: int, high: int) -> int | None:
 
 
 def _is_number(value: Any) -> bool:
-    return hasattr(value, "__float__") and not getattr(value, "shape", None)
+    is_text = getattr(getattr(value, "dtype", None), "kind", None) in ("S", "U")
+    return hasattr(value, "__float__") and not is_text and not getattr(value, "shape", None)
 
 
 def _is_name(name: Any) -> bool:
@@ -153,3 +166,11 @@ def _shard(shard: Any) -> tuple[int, int]:
         raise UsageError(f"shard must be (index, count) or an InputContext, got {shard!r}.")
     count = whole_number("shard's count", shard[1], 1)
     return whole_number("shard's index", shard[0], 0, count - 1), count
+
+
+def _replicas(shard: Any) -> int:
+    """Only an `InputContext` tells. Call it once `_shard` has checked that."""
+    if not hasattr(shard, "num_replicas_in_sync"):
+        return 1
+    in_all = whole_number("shard's replicas", shard.num_replicas_in_sync, 1)
+    return max(in_all // int(shard.num_input_pipelines), 1)

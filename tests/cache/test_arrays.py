@@ -38,7 +38,7 @@ def held(request, monkeypatch):
     """Every reader holds its files from its first read, as a loader's soon does."""
     monkeypatch.setattr(reader, "_MANY_SAMPLES", -1)
     if request.param != "mapped":
-        monkeypatch.setattr(arrays_files, "_memory_bytes", lambda: 1000)
+        monkeypatch.setattr(arrays_files, "memory_bytes", lambda: 1000)
     return request.param
 
 

@@ -117,6 +117,32 @@ def host(path):
     return results
 
 
+def replicas(path):
+    """What 8 replicas see of padded batches, by the recipe of docs/tpu.md."""
+    tf.config.set_logical_device_configuration(
+        tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 8
+    )
+    strategy = tf.distribute.MirroredStrategy([f"CPU:{index}" for index in range(8)])
+
+    def padded(**options):
+        return load(path).dataset(pad_batches=True, fields=(1, 1), **options)
+
+    def seen(distributed):
+        steps = map(strategy.experimental_local_results, distributed)
+        return counted_labels(batch for step in steps for batch in step)
+
+    by_function = strategy.distribute_datasets_from_function(
+        lambda context: padded(batch_size=context.get_per_replica_batch_size(64), shard=context)
+    )
+    with strategy.scope():
+        model = tf.keras.Sequential([tf.keras.Input((), dtype="int64"), tf.keras.layers.Identity()])
+    return {
+        "function": seen(by_function),
+        "plain": seen(strategy.experimental_distribute_dataset(padded(batch_size=64))),
+        "predict": model.predict(by_function, verbose=0)[:100].tolist(),
+    }
+
+
 def data_service():
     service = tf.data.experimental.service
     dispatchers = [service.DispatchServer() for _ in range(2)]

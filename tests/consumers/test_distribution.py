@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.support.caches import store
+from tests.support.caches import counted, store
 from tests.support.helpers import ROOT, labels, run_python, running_python
 
 ALL = list(range(25))
@@ -54,6 +54,11 @@ def test_two_hosts_share_each_epoch(cache, loopback_env, tmp_path):
             assert len(mine) == len(yours), name
             assert len(seen) == len(set(seen)) == count, name
         assert (first[name][0] == first[name][1]) == (name == "in order"), name
+
+
+def test_several_replicas_see_every_sample_of_padded_batches(path):
+    seen = json.loads(run_python(*PROCESS, "replicas", counted(100, path).path, cwd=ROOT))
+    assert seen == {way: list(range(100)) for way in ("function", "plain", "predict")}
 
 
 @pytest.fixture(scope="module")

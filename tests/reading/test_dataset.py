@@ -3,6 +3,7 @@
 import os
 import shutil
 
+import numpy as np
 import pytest
 import tensorflow as tf
 
@@ -128,6 +129,12 @@ def test_in_memory_refuses_what_no_graph_can_hold(cache, monkeypatch):
         ({"batch_size": 2.0}, "batch_size must be a whole number"),
         ({"batch_size": 26, "drop_remainder": True}, "do not make one full batch"),
         ({"shuffle": 1024}, "shuffle must be True or False"),
+        ({"shuffle": np.array([1, 0])}, "shuffle must be True or False"),
+        ({"drop_remainder": np.array([1, 0])}, "drop_remainder must be True or False"),
+        ({"in_memory": tf.constant([1, 0])}, "in_memory must be True or False"),
+        ({"batch_size": np.array([1, 2])}, "batch_size must be a whole number"),
+        ({"epochs": tf.constant(1.5)}, "epochs must be a whole number"),
+        ({"pad_value": np.str_("a")}, "pad_value must be a number"),
         ({"shuffle_seed": -1}, "shuffle_seed must be"),
         ({"epochs": 0}, "epochs must be"),
         ({"start": -1}, "start must be"),

@@ -106,3 +106,15 @@ def test_a_named_tuple_with_a_weight_keeps_its_names(path):
 def test_it_needs_batches(cache):
     with pytest.raises(UsageError, match="needs a batch_size"):
         padded(cache)
+
+
+@pytest.mark.parametrize("reader", ["mapped", "ram"])
+@pytest.mark.parametrize("shuffle", [False, "blocks"])
+def test_padding_fills_a_step_of_all_the_replicas(sharded, reader, shuffle):
+    seen = []
+    for host in range(2):
+        context = tf.distribute.InputContext(2, host, 6)
+        part = scored(padded(sharded, reader, batch_size=4, shard=context, shuffle=shuffle))
+        assert len(part) == 6
+        seen += [label for batch in part for label in batch]
+    assert sorted(seen) == list(range(25))

@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 from materialize import MaterializeWarning, UsageError
-from materialize.reading import advice
+from materialize.reading import advice, arrays_files
 from materialize.sampling import blocks
 from tests.support.caches import batches, counted, served, store
 from tests.support.helpers import labels
@@ -125,11 +125,23 @@ def test_bad_options_are_refused(cache, options, message):
         cache.dataset(**options)
 
 
+@pytest.mark.parametrize("in_memory", [False, True])
+def test_the_order_is_the_same_whichever_fields_are_served(path, monkeypatch, in_memory):
+    cache = store([(np.zeros(1 << 14, np.uint8), i, b"x" * (i % 9)) for i in range(600)], path)
+    options = {"shuffle": "blocks", "shuffle_seed": 1, "batch_size": 8, "in_memory": in_memory}
+    monkeypatch.setattr(blocks, "RUN_BYTES", 1 << 15)
+    whole = [batch[1].numpy().tolist() for batch in cache.dataset(**options)]
+    for fields in [(1, 1), (2, 1), (0, 1)]:
+        assert batches(cache.dataset(fields=fields, **options)) == whole
+
+
 def test_an_exact_shuffle_beyond_a_containers_memory_says_so_once(path, tmp_path, monkeypatch):
-    (tmp_path / "unlimited").write_text("max\n")
-    (tmp_path / "limit").write_text("3000\n")
-    limits = [tmp_path / name for name in ("missing", "unlimited", "limit")]
-    monkeypatch.setattr(advice, "_MEMORY_LIMITS", limits)
+    (tmp_path / "job" / "step").mkdir(parents=True)
+    (tmp_path / "job" / "step" / "memory.max").write_text("max\n")
+    (tmp_path / "job" / "memory.max").write_text("3000\n")
+    (tmp_path / "own").write_text("0::/job/step\n")
+    monkeypatch.setattr(arrays_files, "_CONTROL_GROUPS", tmp_path)
+    monkeypatch.setattr(arrays_files, "_OWN_GROUPS", tmp_path / "own")
     cache = counted(25, path)
     # Any other warning is an error.
     cache.dataset(), cache.dataset(shuffle="blocks"), cache.dataset(shuffle=True, fields=1)

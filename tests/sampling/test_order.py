@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from materialize import MaterializeWarning, UsageError
 from materialize.sampling import permutation
 from tests.support.caches import batches, counted, graph_ops
 from tests.support.helpers import labels
@@ -92,6 +93,7 @@ def test_hosts_take_equal_parts_of_one_order(sharded):
         *((name, {"batch_size": 5, "shard": (1, 2)}) for name in ("sharded", "remote")),
     ],
 )
+@pytest.mark.filterwarnings("ignore:start= resumes this epoch only")
 def test_start_gives_the_rest_of_the_run(request, name, options):
     cache = request.getfixturevalue(name)
     options = {"shuffle": True, "shuffle_seed": 7, "epochs": 3, **options}
@@ -110,3 +112,35 @@ def test_start_past_the_end_is_empty(cache, start):
 
 def test_start_far_into_an_endless_run(cache):
     assert labels(cache.dataset(epochs=None, start=25 * 10**12 + 23).take(3)) == [23, 24, 0]
+
+
+@pytest.mark.parametrize(
+    ("name", "shuffle"), [("sharded", "blocks"), ("remote", True), ("remote", False)]
+)
+@pytest.mark.parametrize("hosts", [1, 4])
+def test_a_resume_that_needs_the_same_hosts_says_so(request, name, shuffle, hosts):
+    cache = request.getfixturevalue(name)
+    options = {"shuffle": shuffle, "batch_size": 2, "shard": (0, hosts)}
+    steps = len(cache.dataset(**options))
+    # Any other warning is an error.
+    cache.dataset(start=steps, epochs=2, **options)
+    with pytest.warns(MaterializeWarning, match=f"had {hosts} as its number.*here start={steps}"):
+        cache.dataset(start=steps + 1, epochs=2, **options)
+
+
+def test_an_exact_shuffle_resumes_on_another_number_of_hosts(sharded):
+    def seen(hosts, start, steps):
+        options = {"shuffle": True, "shuffle_seed": 1, "batch_size": 4 // hosts}
+        parts = [sharded.dataset(shard=(i, hosts), start=start, **options) for i in range(hosts)]
+        return [label for part in parts for label in labels(part.take(steps))]
+
+    assert sorted(seen(2, 0, 3) + seen(4, 3, 3)) == sorted(seen(1, 0, 6))
+
+
+def test_start_within_a_step_of_several_replicas(cache):
+    options = {"batch_size": 2, "shard": tf.distribute.InputContext(2, 0, 8)}
+    cache.dataset(start=4, pad_batches=True, **options)
+    with pytest.warns(MaterializeWarning, match=r"start=step \* 4"):
+        cache.dataset(start=3, **options)
+    with pytest.raises(UsageError, match=r"start=step \* 4"):
+        cache.dataset(start=3, pad_batches=True, **options)
