@@ -1,17 +1,23 @@
 """Turns one field of a sample, of whatever type the source gave it, into a NumPy array."""
 
+import collections
 import functools
 import numbers
 import operator
 import os
+import re
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from materialize.limits import MAX_RANK
 from materialize.schema.fields import DTYPES
-from materialize.schema.tree import TEXT, Unstorable
+from materialize.schema.tree import TEXT, Unstorable, lost_attribute
+
+# Types that have nothing but what is stored of them.
+_WHOLE = frozenset({bool, int, float, complex, str, bytes, np.ndarray, *np.sctypeDict.values()})
 
 
 @functools.cache
@@ -23,23 +29,11 @@ def as_array(leaf: Any) -> NDArray[Any]:
     """Returns native numbers, or an object array of bytes."""
     if type(leaf) is np.ndarray:
         array = leaf
-    elif isinstance(leaf, TEXT):
-        return np.array(_as_bytes(leaf), object)
-    elif any(word in type(leaf).__name__ for word in ("Ragged", "Sparse", "Masked")):
-        raise Unstorable(
-            f"is a {type(leaf).__name__}. Yield its parts as dense arrays instead (.to_tensor(), "
-            "tf.sparse.to_dense, or values and indices); their sizes may vary between samples."
-        )
     else:
-        try:
-            array = np.asarray(leaf)
-            if array.dtype.kind in "SU":
-                # NumPy's own string types drop trailing zero bytes.
-                array = np.array(leaf, object)
-        except (ValueError, TypeError, RuntimeError) as error:
-            raise Unstorable(f"is not an array ({error}). Yield a rectangular one.") from None
-        if array.dtype.kind in "fc" and isinstance(leaf, list | tuple):
-            _refuse_rounded_ints(leaf, array)
+        _refuse_in_part(leaf)
+        if isinstance(leaf, TEXT):
+            return np.array(_as_bytes(leaf), object)
+        array = _converted(leaf)
     if array.dtype.kind in "OSUT":
         return _from_objects(array)
     if array.dtype.kind == "b":
@@ -50,9 +44,91 @@ def as_array(leaf: Any) -> NDArray[Any]:
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
-def _refuse_rounded_ints(items: Sequence[Any], array: NDArray[Any]) -> None:
+def _converted(leaf: Any) -> NDArray[Any]:
+    try:
+        array = np.asanyarray(leaf)
+        if array.dtype.kind in "SU":
+            # NumPy's own string types drop trailing zero bytes.
+            array = np.array(leaf, object)
+    except (ValueError, TypeError, RuntimeError, LookupError) as error:
+        raise Unstorable(f"is not an array ({error}). Yield a rectangular one.") from None
+    # A variable of a netCDF file shows its mask only now.
+    if type(array) is not np.ndarray and np.ma.is_masked(array):
+        raise _not_dense(leaf)
+    array = np.asarray(array)
+    if array.dtype.kind in "fc" and (_is_listed(leaf) or hasattr(type(leaf), "iloc")):
+        _refuse_rounded_ints(leaf, array)
+    return array
+
+
+def _is_listed(value: Any) -> bool:
+    """Whether NumPy takes it item by item."""
+    return isinstance(value, list | tuple | collections.deque | collections.UserList)
+
+
+def _refuse_in_part(value: Any, depth: int = 0) -> None:
+    """Raises if NumPy would keep only a part of the value, or of an item in it."""
+    kind = type(value)
+    if kind in _WHOLE:
+        return
+    if loss := lost_attribute(value):
+        raise Unstorable(loss)
+    if _is_listed(value):
+        if depth <= MAX_RANK and not _WHOLE.issuperset(map(type, value)):
+            for item in value:
+                _refuse_in_part(item, depth + 1)
+    elif isinstance(value, TEXT):
+        return
+    elif isinstance(value, np.ma.MaskedArray) or re.search("Ragged|Sparse|Masked", kind.__name__):
+        raise _not_dense(value)
+    elif hasattr(kind, "__array__"):
+        if _has_unit(value):
+            raise Unstorable(
+                f"holds a {kind.__name__}, whose unit would be lost. "
+                "Convert it to one unit, and yield the bare numbers."
+            )
+    elif _iterates_over_keys(value):
+        raise Unstorable(
+            f"holds a {kind.__name__}, of which only the keys would be stored. "
+            "Yield it as text, such as str(value), or yield the numbers that you need of it."
+        )
+
+
+def _not_dense(value: Any) -> Unstorable:
+    return Unstorable(
+        f"is a {type(value).__name__}. Yield its parts as dense arrays instead (.to_tensor(), "
+        "tf.sparse.to_dense, or values and indices); their sizes may vary between samples."
+    )
+
+
+def _has_unit(array: Any) -> bool:
+    """The quantities of Pint, Astropy and unyt. A table's column of that name is no unit."""
+    own = getattr(array, "__dict__", ())
+    names = (name for name in ("unit", "units") if hasattr(type(array), name) or name in own)
+    return any(getattr(array, name, None) is not None for name in names)
+
+
+def _iterates_over_keys(value: Any) -> bool:
+    """NumPy takes anything with a length and an index for a sequence, even a mapping or a graph."""
+    kind = type(value)
+    if hasattr(kind, "keys"):
+        return True
+    is_container = all(hasattr(kind, name) for name in ("__len__", "__getitem__", "__iter__"))
+    if not is_container or isinstance(value, Sequence) or hasattr(kind, "__array_interface__"):
+        return False
+    try:
+        return len(value) > 0 and type(value[0]) is not type(next(iter(value)))
+    except (LookupError, TypeError):
+        return True
+
+
+def _refuse_rounded_ints(items: Any, array: NDArray[Any]) -> None:
     """NumPy turns ints to floats if they are mixed with floats, or if no int type holds all."""
-    for at in np.argwhere(abs(array) >= np.float64(2**53)):
+    large = np.argwhere(abs(array) >= np.float64(2**53))
+    if len(large) and not _is_listed(items):
+        # pandas does the same to columns, and to whole numbers with gaps.
+        items = items.astype(object).to_numpy()
+    for at in large:
         item = functools.reduce(operator.getitem, at.tolist(), items)
         if isinstance(item, int | np.integer) and int(item) != array[tuple(at)].item():
             raise Unstorable(

@@ -9,11 +9,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal, cast
 
 import msgspec
+import numpy as np
 
 from materialize.limits import MAX_FIELDS, MAX_NESTING
 
 Key = int | str
 TEXT = (str, bytes, bytearray, os.PathLike)
+_STORED_BY_CONTENT = (dict, tuple, list, str, bytes, np.ndarray)
 
 
 class Unstorable(Exception):
@@ -87,15 +89,46 @@ def _flatten(node: Any, leaves: list[Any], depth: int) -> Tree:
         return FIELD
     if depth == MAX_NESTING:
         raise Unstorable(f"it is nested more than {MAX_NESTING} deep. Yield a flatter sample.")
+    _refuse_in_part(node)
 
     if not isinstance(node, tuple | list):
         keys = _plain_keys(node)
+        if len(set(keys)) < len(keys):
+            raise Unstorable(f"its dict keys repeat: {list(keys)!r}. Give each value its own.")
         return Tree("dict", keys, _children([node[key] for key in keys], leaves, depth))
     children = _children(node, leaves, depth)
     positions = tuple(range(len(node)))
     if hasattr(node, "_fields"):
         return Tree("namedtuple", node._fields or positions, children, type(node).__name__)
     return Tree("tuple", positions, children)
+
+
+def _refuse_in_part(node: Any) -> None:
+    if loss := lost_attribute(node):
+        raise Unstorable(f"it {loss}")
+
+
+def lost_attribute(value: Any) -> str:
+    """A complaint, if a subclass of a container, of text or of an array has data beside its own."""
+    if not isinstance(value, _STORED_BY_CONTENT) or isinstance(value, np.memmap):
+        return ""
+    for name, item in getattr(value, "__dict__", {}).items():
+        is_an_item = isinstance(value, dict) and name in value
+        is_derived = isinstance(getattr(type(value), str(name), None), functools.cached_property)
+        if not (is_an_item or is_derived or str(name).startswith("_")) and _is_data(item):
+            return (
+                f"holds a {type(value).__name__}, whose attribute {name!r} would be lost. "
+                "Convert it to the plain type, and yield that attribute as a field of its own."
+            )
+    return ""
+
+
+def _is_data(item: Any) -> bool:
+    """As opposed to the switches, callbacks and histories that libraries keep on their objects."""
+    if isinstance(item, list | tuple):
+        return bool(item) and _is_array(list(item))
+    is_value = isinstance(item, (*TEXT, numbers.Number)) or hasattr(type(item), "__array__")
+    return is_value and not isinstance(item, bool)
 
 
 def _is_field(node: Any) -> bool:
@@ -153,6 +186,7 @@ def flatten_like(tree: Tree, sample: Any) -> list[Any]:
         items = sample
     if not fits:
         raise Unstorable(different_fields(tree, flatten(sample)[0]))
+    _refuse_in_part(sample)
     pairs = zip(tree.children, items, strict=True)
     return [leaf for child, item in pairs for leaf in flatten_like(child, item)]
 

@@ -5,6 +5,7 @@ import enum
 import pathlib
 
 import numpy as np
+import pandas as pd
 import PIL.Image
 import pytest
 import tensorflow as tf
@@ -12,6 +13,7 @@ import tensorflow as tf
 from materialize import CacheNotFoundError, SampleError, build, limits, load
 from materialize.errors import MaterializeWarning
 from materialize.schema import samples as encoding
+from materialize.schema.signature import parse_signature
 from materialize.schema.tree import Unstorable
 from materialize.schema.values import decode
 from tests.support.caches import store
@@ -103,6 +105,84 @@ def nested(depth):
 def test_refused(sample, message):
     with pytest.raises(Unstorable, match=message):
         through(sample)
+
+
+class Tags:
+    """A mapping in all but name."""
+
+    def __len__(self):
+        return 1
+
+    def __iter__(self):
+        return iter(["zone"])
+
+    def __getitem__(self, key):
+        return {"zone": 33}[key]
+
+
+class Repeating(collections.UserDict):
+    def __iter__(self):
+        return iter(["a", "a"])
+
+
+class Length:
+    units = "mm"
+
+    def __array__(self, dtype=None, copy=None):
+        return A
+
+
+class Variable:
+    def __array__(self, dtype=None, copy=None):
+        return np.ma.masked_equal(A, 1)
+
+
+def noted(base, content, **attributes):
+    kind = type("Noted", (base,), {})
+    value = content.view(kind) if base is np.ndarray else kind(content)
+    vars(value).update(attributes)
+    return value
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [
+        (Tags(), "only the keys"),
+        (Repeating(a=1), "keys repeat"),
+        (Length(), "unit would be lost"),
+        (Variable(), "dense arrays"),
+        ([1.5, np.ma.masked], "dense arrays"),
+        (collections.deque([2**53 + 1, 0.5]), "does not fit"),
+        (pd.DataFrame({"id": [2**53 + 1], "score": [0.5]}), "does not fit"),
+        (noted(np.ndarray, A, spacing=(0.5, 2)), "attribute 'spacing' would be lost"),
+        (noted(str, "a", language="en"), "attribute 'language'"),
+        (noted(list, [1], label=2), "attribute 'label'"),
+        (noted(tuple, [A], label=2), "attribute 'label'"),
+        (noted(dict, {"a": A}, mask=B), "attribute 'mask'"),
+    ],
+)
+def test_a_value_is_never_stored_in_part(value, message):
+    with pytest.raises(Unstorable, match=message):
+        through({"x": value})
+
+
+@pytest.mark.parametrize(
+    ("value", "dtype", "message"),
+    [
+        (collections.UserDict(a=1), tf.string, "only the keys"),
+        ([np.ma.masked_equal(A, 1)], tf.int16, "dense arrays"),
+    ],
+)
+def test_nor_where_a_signature_takes_it_for_one_field(value, dtype, message):
+    with pytest.raises(Unstorable, match=message):
+        encoding.encode(value, parse_signature(tf.TensorSpec(None, dtype)), False)
+
+
+def test_a_subclass_with_no_data_of_its_own_is_stored(tmp_path):
+    np.save(tmp_path / "a.npy", A)
+    mapped, row = np.load(tmp_path / "a.npy", mmap_mode="r"), pd.Series({"units": 1})
+    sample = noted(dict, {"a": mapped, "b": row}, a=mapped, lazy=True, _memo=1)
+    assert plain(through(sample)) == plain({"a": A, "b": np.array([1])})
 
 
 def test_the_size_limit_is_for_all_fields_together(monkeypatch):
