@@ -113,7 +113,8 @@ def key(**parameters: Any) -> None:
     """Print DIGEST-FORMAT-N for what `warm` would build from the same arguments.
 
     DIGEST changes only when the samples would, so `DIGEST-` is a restore key that finds the same
-    samples at any N. With a config file, the line covers all the named caches.
+    samples at any N. With a config file, the line covers all the named caches. An edit to a file
+    that the source opens leaves it the same: `warm --check` sees that.
     """
     digests, formats, counts = [], [], []
     for job in sorted(jobs_of(**parameters), key=lambda job: job.name):

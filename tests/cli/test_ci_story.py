@@ -1,11 +1,16 @@
 """Plays docs/ci.md, with that page's own config."""
 
+import os
 import re
 import runpy
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
+import yaml
+
+from materialize import load
 from tests.support.helpers import ROOT, write_script
 
 TRAIN = """
@@ -51,6 +56,98 @@ def test_warm_in_ci_and_train_in_another_checkout(cli, drawn, tmp_path, monkeypa
     finally:
         sys.modules.pop("data", None)
     assert drawn() == []
+
+
+class Actions:
+    """Plays a job of GitHub Actions. Its cache keeps entries for good, and finds the newest."""
+
+    def __init__(self, job, folder):
+        self.job, self.folder, self.entries, self.runs = job, folder, {}, 0
+
+    def run(self):
+        """Returns whether every step succeeded."""
+        self.runs += 1
+        self.values = {"github.run_id": str(self.runs), "github.run_attempt": "1"}
+        self.checkout = shutil.copytree(".", self.folder / f"run {self.runs}")
+        is_green = True
+        for step in self.job["steps"]:
+            condition = step.get("if", "True").strip("${} ")
+            if (is_green or "cancelled()" in condition) and self.value_of(condition):
+                is_green &= self.take(step)
+        return is_green
+
+    def value_of(self, expression):
+        for word, python in {"!cancelled()": "True", "&&": "and", "||": "or"}.items():
+            expression = expression.replace(word, python)
+        names = r"(steps|github)\.[\w.-]+"
+        code = re.sub(names, lambda name: repr(self.values.get(name[0], "")), expression)
+        return eval(code, {"format": str.format})
+
+    def filled(self, text):
+        return re.sub(r"\$\{\{(.*?)\}\}", lambda part: self.value_of(part[1]), str(text))
+
+    def take(self, step):
+        given = {name: self.filled(text) for name, text in step.get("with", {}).items()}
+        outputs, succeeded = {}, True
+        if "cache/restore" in step.get("uses", ""):
+            outputs["cache-hit"] = str(given["key"] in self.entries).lower()
+            starts = [given["key"], *given["restore-keys"].split()]
+            newest = [
+                key for start in starts for key in [*self.entries][::-1] if key.startswith(start)
+            ]
+            if newest:
+                shutil.copytree(self.entries[newest[0]], self.checkout / given["path"])
+        elif "cache/save" in step.get("uses", ""):
+            self.entries.setdefault(given["key"], self.checkout / given["path"])
+        elif "materialize" in step.get("run", ""):
+            outputs, succeeded = self.shell(self.filled(step["run"]))
+        name = f"steps.{step.get('id')}"
+        self.values[f"{name}.outcome"] = "success" if succeeded else "failure"
+        self.values |= {f"{name}.outputs.{key}": value for key, value in outputs.items()}
+        return succeeded
+
+    def shell(self, script):
+        output = self.folder / "output"
+        output.write_text("")
+        program = f'materialize() {{ "{sys.executable}" -m materialize "$@"; }}'
+        environment = {**os.environ, "GITHUB_OUTPUT": str(output)}
+        command = ["bash", "-ec", f"{program}\n{script}"]
+        done = subprocess.run(command, cwd=self.checkout, env=environment, check=False)
+        return dict(line.split("=", 1) for line in output.read_text().split()), not done.returncode
+
+
+LABELLED = """
+    from pathlib import Path
+    from data import sample
+    from materialize import indexed
+
+    source = indexed(lambda i: (sample(i), Path("label.txt").read_text()))
+"""
+
+
+def test_the_workflow_saves_unfinished_work_and_a_rebuild_once(
+    project, drawn, tmp_path, monkeypatch
+):
+    config = 'source = "labelled.py:source"\nn = 4\npath = "cache/train"\non-stale = "rebuild"'
+    write_script("pyproject.toml", f"[tool.materialize.caches.train]\n{config}")
+    write_script("labelled.py", LABELLED)
+    write_script("label.txt", "cat")
+    actions = Actions(yaml.safe_load(blocks("ci.md", "yaml")[0])["jobs"]["warm"], tmp_path)
+
+    with monkeypatch.context() as stopped:
+        stopped.setenv("SIGNAL_AT", "2")
+        stopped.setenv("SIGNAL", "SIGTERM")
+        assert not actions.run()
+    assert 0 in drawn()
+    assert actions.run()
+    assert 0 not in drawn()
+
+    write_script("label.txt", "dog")
+    assert actions.run()
+    assert 0 in drawn()
+    assert actions.run()
+    assert (drawn(), len(actions.entries)) == ([], 3)
+    assert load(actions.checkout / "cache/train")[0][1] == b"dog"
 
 
 MANUALS_SOURCES = """
