@@ -9,6 +9,7 @@ from materialize.keys.parts import Unnamed
 from materialize.keys.project import Project
 from materialize.keys.rules import Rules
 from materialize.sources.kinds import is_keras_source
+from materialize.sources.own_generators import ANNOTATORS
 
 _PLUMBING = {"_abc_impl", "_is_protocol", "_field_defaults", "_api_export_path"}
 _SLOT_TYPES = ("member_descriptor", "_tuplegetter")
@@ -28,7 +29,7 @@ def is_plain_instance(value: Any, project: Project) -> bool:
 def members_that_count(kind: type, rules: Rules) -> Iterator[tuple[str, Any]]:
     for name, value in sorted(vars(kind).items()):
         function = getattr(value, "__func__", value)
-        if inspect.isfunction(function):
+        if inspect.isfunction(function) and name not in ANNOTATORS:
             counts = _method_counts(kind, name, function, rules)
         else:
             counts = _value_counts(name, value)

@@ -24,6 +24,8 @@ from materialize.keys import usage
 _IGNORED_FIELDS = {"annotation", "returns", "type_comment", "type_params", "kind", "ctx", "simple"}
 _HEADER_FIELDS = {"name", "decorator_list", "defaults", "kw_defaults"}
 _PADDING_OPS = {"NOP", "PUSH_NULL", "EXTENDED_ARG"}
+# From Python 3.14, the last stands for the second in a class's annotations.
+_GLOBAL_LOADS = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"}
 _KIND_FLAGS = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS | inspect.CO_GENERATOR
 
 
@@ -58,7 +60,7 @@ def facts_of(code: CodeType) -> CodeFacts:
     codes = list(_nested(code))
     instructions = (op for inner in codes for op in dis.get_instructions(inner))
     ops = [op for op in instructions if op.opname != "EXTENDED_ARG"]
-    global_names = {op.argval for op in ops if op.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
+    global_names = {op.argval for op in ops if op.opname in _GLOBAL_LOADS}
     constants = (constant for inner in codes for constant in inner.co_consts)
     tree = _find(code)
     if tree is None:

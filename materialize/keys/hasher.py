@@ -16,6 +16,7 @@ from materialize.keys.libraries.numpy import ArrayBytes
 from materialize.keys.parts import Annotated, Attributes, Entry, Group, Named, Step, Unnamed
 from materialize.keys.rules import Reach, Rules
 from materialize.keys.values import content_of
+from materialize.sources.kinds import package_of
 
 _NUMBERS = frozenset({type(None), bool, int, float, complex, type(...)})
 _WIDEST_DECIMAL = 2**128
@@ -116,7 +117,7 @@ class Hasher:
         """Whether this is a library's transform or model, as opposed to a holder of settings."""
         if not callable(value) or self._rules.project.defines(type(value)):
             return False
-        return not type(value).__module__.startswith(("builtins", "functools"))
+        return package_of(type(value)) not in ("builtins", "functools")
 
     def _container(self, value: Any, place: Place) -> str:
         kind = type(value)

@@ -9,13 +9,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-_SITE = re.compile(r".*(site|dist)-packages")
+_SITE = re.compile(r"(.*/)?(site|dist)-packages(?=/)")
 # Their generators only wrap the user's iterable.
 _PROGRESS_BARS = ("rich", "alive_progress", "progressbar", "fastprogress")
 
 
 def is_installed(file: str) -> bool:
-    return "site-packages" in file or "dist-packages" in file
+    return _SITE.match(file) is not None
 
 
 def is_library_object(core: Any, home: Mapping[str, Any], project_root: Path) -> bool:

@@ -4,6 +4,8 @@ import inspect
 from collections.abc import Iterator, Set
 from typing import Any, NamedTuple
 
+from materialize.keys.libraries import is_unseeded
+from materialize.keys.rules import Rules
 from materialize.sources.for_each import ForEach
 from materialize.sources.indexed import Indexed
 from materialize.sources.kinds import Kind, kind_of
@@ -70,6 +72,14 @@ def option_ingredients(recipe: Recipe, version: str | None) -> dict[str, str]:
         names, specs = recipe.signature.tree.paths(), recipe.signature.specs
         ingredients["signature"] = ascii([*zip(names, map(tuple, specs), strict=True)])
     return ingredients
+
+
+def unseeded_places(recipe: Recipe, rules: Rules) -> tuple[int, ...]:
+    """For `Recipe.unseeded`. The key holds nothing of such a generator, so no sample may either."""
+    if not recipe.independent or kind_of(recipe.source).has_index:
+        return ()
+    found = enumerate(recipe.own_generators())
+    return tuple(place for place, own in found if is_unseeded(own.generator, rules))
 
 
 def reseeded_generators(recipe: Recipe, names_in_code: Set[str]) -> set[int]:

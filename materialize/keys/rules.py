@@ -42,7 +42,7 @@ class Rules:
     as_released: bool = False
     # Whether the two ways differ for this source.
     differs_from_release: bool = False
-    # The ids of generators that got their seeds from one that the system seeded.
+    # The ids of generators that a transform is known to have had seeded by the system.
     unseeded: set[int] = field(default_factory=set)
     # The ids of OmegaConf configs that count whole, and not only by a part.
     whole_configs: set[int] = field(default_factory=set)

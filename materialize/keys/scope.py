@@ -14,7 +14,8 @@ from dataclasses import dataclass
 
 from materialize.storage.folder import is_leftover
 
-_CODE_ENDINGS = (".py", ".pyc", ".pyi", ".so", ".pth", ".dylib")
+# Not ".pth": outside the folders of packages, that is a file of PyTorch's weights.
+_CODE_ENDINGS = (".py", ".pyc", ".pyi", ".so", ".dylib")
 _PACKAGE_FOLDERS = (
     "/site-packages/", "/dist-packages/", ".dist-info/", ".egg-info/", "/__pycache__/", "/.git/",
 )  # fmt: skip

@@ -17,7 +17,12 @@ from materialize.keys.inputs import value_digests
 from materialize.keys.key import Key, snapshot_of
 from materialize.keys.memos import files_behind_memos
 from materialize.keys.project import Project
-from materialize.keys.recipes import option_ingredients, reseeded_generators, roots_of
+from materialize.keys.recipes import (
+    option_ingredients,
+    reseeded_generators,
+    roots_of,
+    unseeded_places,
+)
 from materialize.keys.rules import Rules
 from materialize.keys.scope import ReadScope
 from materialize.keys.walker import CHECK, Walker
@@ -65,12 +70,13 @@ class SourceKey:
             history.ingredients = found
             start = history.starts.setdefault(place, history.drawn)
 
-        self.recipe = dataclasses.replace(
+        recipe = dataclasses.replace(
             recipe,
             mentions=frozenset(reach.mentions),
             modules=frozenset(reach.modules),
             start=start,
         )
+        self.recipe = dataclasses.replace(recipe, unseeded=unseeded_places(recipe, walker.rules))
         self.scope = self._read_scope(walker, place)
         self._options = option_ingredients(self.recipe, version) | file_ingredients(depends_on)
         self._options.update(more or {})

@@ -7,6 +7,7 @@ import inspect
 import io
 import logging
 import os
+import re
 import types
 from collections.abc import MappingView
 from typing import Any
@@ -17,7 +18,7 @@ from materialize.keys.pickling import as_pickle_sees
 from materialize.keys.rules import Reach, Rules
 
 # Objects that coordinate or report, and hold nothing that goes into a sample.
-_INERT_MODULES = ("_thread", "threading", "logging", "multiprocessing.synchronize")
+_INERT_MODULES = ("_thread.", "threading.", "logging.", "multiprocessing.synchronize.")
 _LOGGING_METHODS = ("debug", "info", "warning", "error")
 
 
@@ -41,7 +42,8 @@ def content_of(value: Any, rules: Rules, reach: Reach) -> Any:
     Raises if the content cannot be seen.
     """
     content = None
-    if callable(value) and not inspect.ismethod(value):
+    # A partial can pass for a routine or a wrapper, whose arguments would not count.
+    if callable(value) and not isinstance(value, types.MethodType | functools.partial):
         content = _of_routine(value, rules, reach)
     if content is None and _is_inert(value, rules):
         content = "inert"
@@ -87,7 +89,7 @@ def _of_routine(value: Any, rules: Rules, reach: Reach) -> Any:
 
 def _is_inert(value: Any, rules: Rules) -> bool:
     kind = type(value)
-    if kind.__module__.startswith(_INERT_MODULES) or value is os.environ:
+    if f"{kind.__module__}.".startswith(_INERT_MODULES) or value is os.environ:
         return True
     if isinstance(value, io.IOBase) and _is_output(value):
         return True
@@ -100,7 +102,8 @@ def _is_logger(kind: type) -> bool:
     """Goes by what logging libraries have in common. Python's own loggers count by their names."""
     if issubclass(kind, logging.Logger):
         return False
-    return "Logger" in kind.__name__ or all(hasattr(kind, name) for name in _LOGGING_METHODS)
+    is_called_one = "Logger" in re.findall("[A-Z][a-z]*", kind.__name__)
+    return is_called_one or all(hasattr(kind, name) for name in _LOGGING_METHODS)
 
 
 def _is_output(file: Any) -> bool:

@@ -48,6 +48,11 @@ def adapter_for(recipe: Recipe, seeder: Seeder) -> Adapter:
 
 def _call(recipe: Recipe, seeder: Seeder) -> Any:
     source, args, kwargs = recipe.source, recipe.args, recipe.kwargs
+    if recipe.unseeded:
+        # The set-up and the first sample draw from these before the rest are taken over.
+        found = enumerate(recipe.own_generators())
+        seeder.take_over(*(own.generator for place, own in found if place in recipe.unseeded))
+        seeder.reseed("set-up")
     if not kind_of(source).is_called:
         return source
     if wants_rng(source, args, kwargs):

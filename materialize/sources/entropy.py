@@ -6,6 +6,7 @@ import random
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from materialize.sources.seeding import between_turns
 
@@ -31,6 +32,16 @@ def watching_entropy() -> Iterator[EntropyUse]:
                 use.seen = True
             return real(size)
 
+        real_seed = random.Random.seed
+
+        def seed(generator: random.Random, a: Any = None, version: int = 2) -> None:
+            # With no seed, it asks the system from native code.
+            if a is None and threading.get_ident() == thread:
+                use.seen = True
+            real_seed(generator, a, version)
+
+        undo.callback(setattr, random.Random, "seed", real_seed)
+        random.Random.seed = seed  # type: ignore[assignment, method-assign]
         for module, name in _WAYS_TO_ASK:
             undo.callback(setattr, module, name, getattr(module, name))
             setattr(module, name, urandom)

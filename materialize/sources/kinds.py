@@ -11,6 +11,9 @@ from materialize.errors import UsageError
 from materialize.sources.for_each import ForEach
 from materialize.sources.indexed import Indexed
 
+_KERAS_PACKAGES = ("keras", "tf_keras", "keras_core", "keras_preprocessing")
+_VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+
 
 class Kind(enum.Enum):
     GENERATOR_FUNCTION = enum.auto()
@@ -31,11 +34,15 @@ class Kind(enum.Enum):
         return self in (Kind.INDEXED, Kind.FOR_EACH, Kind.SEQUENCE, Kind.KERAS)
 
 
+def package_of(kind: type) -> str:
+    return str(kind.__module__).partition(".")[0]
+
+
 def is_a(value: Any, package: str, *names: str) -> bool:
     """`isinstance` by name, for the classes of a library that may not be imported."""
+    packages = _KERAS_PACKAGES if package == "keras" else (package,)
     return any(
-        kind.__name__ in names and package in str(kind.__module__).partition(".")[0]
-        for kind in type(value).__mro__
+        kind.__name__ in names and package_of(kind) in packages for kind in type(value).__mro__
     )
 
 
@@ -97,11 +104,31 @@ def wants_rng(fn: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool
         wanted = wanted and "rng" not in signature.bind_partial(*args, **kwargs).arguments
         signature.bind(*args, **kwargs, **({"rng": None} if wanted else {}))
     except TypeError as error:
-        raise UsageError(
-            f"{name_of(fn)}{declared} cannot be called: {error}. Check args= and kwargs=; for a "
-            "function of the sample's number, use indexed(fn)."
-        ) from None
+        raise _uncallable(fn, declared, args, str(error)) from None
+    # A decorator that takes anything hides the clash until it passes the arguments on.
+    takes_anything = all(one.kind in _VARIADIC for one in signature.parameters.values())
+    if wanted and takes_anything and _after_filled_rng(declared, args):
+        raise _uncallable(fn, declared, args, "multiple values for argument 'rng'")
     return wanted
+
+
+def _after_filled_rng(declared: inspect.Signature, args: tuple[Any, ...]) -> list[str]:
+    """If one of `args` lands in `rng`, the later parameters, for which it was probably meant."""
+    named = [one for one in declared.parameters.values() if one.kind not in _VARIADIC]
+    filled = [one.name for one in named[: len(args)] if one.kind is not one.KEYWORD_ONLY]
+    return [one.name for one in named[filled.index("rng") + 1 :]] if "rng" in filled else []
+
+
+def _uncallable(
+    fn: Any, declared: inspect.Signature, args: tuple[Any, ...], problem: str
+) -> UsageError:
+    remedy = "Check args= and kwargs=; for a function of the sample's number, use indexed(fn)."
+    if later := _after_filled_rng(declared, args):
+        remedy = (
+            "args= fills the parameters in order, so one of its values went to `rng`. "
+            f"Pass kwargs={{{later[0]!r}: ...}} instead, or make `rng` the last parameter."
+        )
+    return UsageError(f"{name_of(fn)}{declared} cannot be called: {problem}. {remedy}")
 
 
 def core_of(source: Any) -> Any:

@@ -19,6 +19,8 @@ from materialize.sources.libraries.library import Library, Restore
 # A larger container holds data. The search is a help, not a proof (see building.checks.rehearsal).
 _LARGEST_CONTAINER = 256
 _MOST_OBJECTS = 20_000
+# From Python 3.14, a class or module keeps its annotations in a function of such a name.
+ANNOTATORS = ("__annotate__", "__annotate_func__")
 
 
 class OwnGenerator(NamedTuple):
@@ -113,7 +115,8 @@ def _members(value: Any) -> list[Any]:
     kept = []
     for name in sorted(members, key=str):
         is_special = str(name).startswith("__") and name != "__wrapped__"
-        if not is_special or inspect.isfunction(members[name]):
+        is_method = inspect.isfunction(members[name]) and name not in ANNOTATORS
+        if is_method or not is_special:
             kept.append(members[name])
     return kept
 

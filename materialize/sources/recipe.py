@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from materialize.schema.signature import Signature
+from materialize.sources.own_generators import OwnGenerator, find_own_generators
 
 
 @dataclass(frozen=True)
@@ -25,3 +26,10 @@ class Recipe:
     mentions: frozenset[str] = frozenset()
     modules: frozenset[str] = frozenset()
     start: int = 0
+    # Also from the key: which of an independent source's own generators the system seeded, by
+    # their places in `own_generators()`.
+    unseeded: tuple[int, ...] = ()
+
+    def own_generators(self) -> list[OwnGenerator]:
+        """Those that exist before the source is called."""
+        return find_own_generators([self.source, self.args, self.kwargs], self.modules)

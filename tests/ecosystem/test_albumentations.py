@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from materialize import build, for_each
+from tests.keys.support import cell
 from tests.support.helpers import plain
 
 IMAGE = np.arange(16 * 16 * 3).reshape(16, 16, 3).astype(np.uint8)
@@ -70,3 +71,26 @@ def test_the_callers_own_transforms_stay_random_afterwards(tmp_path):
         build(made_inside, 2, tmp_path / name)
         images.append(pipeline()(image=IMAGE)["image"])
     assert distinct(images) == 2
+
+
+def test_a_global_compose_in_an_independent_generator_is_alike_on_any_workers(tmp_path):
+    def samples(workers):
+        namespace = cell(
+            """
+            def source():
+                while True:
+                    yield AUGMENT(image=IMAGE)["image"]
+            """,
+            {"__name__": "__main__", "AUGMENT": pipeline(), "IMAGE": IMAGE},
+        )
+        place = tmp_path / str(workers)
+        return list(build(namespace["source"], 8, place, independent=True, workers=workers))
+
+    one = samples(1)
+    assert plain(one) == plain(samples(2))
+    assert distinct(one) == 8
+
+
+def test_an_independent_sources_first_sample_keeps_the_seed_that_its_author_chose(path):
+    cache = build(augmented, 2, path, args=[pipeline(137)], independent=True, workers=1)
+    assert plain(cache[0]) == plain(next(augmented(pipeline(137))))

@@ -21,7 +21,7 @@ PINNED = "c0cf4b181570d7cc0f7785198341db29"
 
 
 def test_the_key_is_pinned():
-    """A change here makes every stored cache stale. The same value holds on Python 3.10 to 3.13."""
+    """A change here makes every stored cache stale. The same value holds on Python 3.10 to 3.14."""
     assert key(project_sample.crops).digest == PINNED
 
 

@@ -56,6 +56,7 @@ def query(path, statement):
 def test_files_read_through_python_are_recorded(root):
     np.save(root / "a.npy", np.ones(3))
     Image.new("L", (2, 2)).save(root / "b.png")
+    (root / "weights.pth").touch()
     query(root / "c.db", "create table t (x)")
 
     def source():
@@ -63,9 +64,10 @@ def test_files_read_through_python_are_recorded(root):
         np.load(root / "a.npy", mmap_mode="r+")
         Image.open(root / "b.png").close()
         query(root / "c.db", "select * from t")
+        (root / "weights.pth").read_bytes()
 
     record = record_of(root, source)
-    assert set(record) == {"labels.csv", "a.npy", "b.png", "c.db"}
+    assert set(record) == {"labels.csv", "a.npy", "b.png", "c.db", "weights.pth"}
     assert changed_reads(scope(root), record) == []
     (root / "labels.csv").write_text("label\n2\n")
     assert changed_reads(scope(root), record) == [

@@ -1,4 +1,4 @@
-"""The hashes here were made by the first release, and must never be regenerated."""
+"""The hashes here were made by released code, and must never be regenerated."""
 # ruff: noqa: E501
 
 import pytest
@@ -63,3 +63,19 @@ def test_a_released_cache_is_a_hit_with_a_value_ignored():
 def test_a_source_of_numbers_and_text_stores_no_details(path):
     build(cell(text_of("V = 'x'"))["source"], 1, path)
     assert read_manifest(LocalStore(path), MANIFEST).details == {}
+
+
+# Made by release 0.2 on Python 3.11.
+ON_EVERY_PYTHON = {
+    "@dataclasses.dataclass\nclass C:\n    size: int = 8\nV = C()": "ee86d078cfe01ea867de31c88f4b673a",
+    "class V:\n    size: int = 8\n    def crop(self, x: np.ndarray) -> int: ...": "ccbc9fd65209ff45ee5a205d2d749a98",
+    "class C(typing.NamedTuple):\n    size: int = 8\nV = C()": "0b09902ef4baf6da14d69578757649be",
+    "def V():\n    class C:\n        image: np.ndarray": "33946d74ad69ff7c8495415b8e9ac10d",
+    "def crop(x, size): ...\nV = functools.partial(crop, size=8)": "b0e5281d71969202a5f386683a349b2f",
+}
+
+
+@pytest.mark.parametrize("setup", ON_EVERY_PYTHON)
+def test_annotations_and_partials_give_one_key_on_every_python(setup):
+    text = reading(f"import dataclasses, functools, typing\n{setup}")
+    assert key_of(text).digest == ON_EVERY_PYTHON[setup]

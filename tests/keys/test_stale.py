@@ -46,14 +46,14 @@ def with_module(tmp_path, monkeypatch):
     """Gives the key of a source that imports `mine`, a module with the given text."""
     folders = (tmp_path / str(number) for number in range(100))
 
-    def key_with(module, source):
-        folder = next(folders)
-        write_script(folder / "mine.py", module)
+    def key_with(module, source, name="mine", within=""):
+        folder = next(folders) / within
+        write_script(folder / f"{name}.py", module)
         monkeypatch.syspath_prepend(folder)
         try:
             return key_of(source)
         finally:
-            sys.modules.pop("mine", None)
+            sys.modules.pop(name, None)
 
     return key_with
 
@@ -215,3 +215,57 @@ def test_a_member_that_may_never_be_read_does_not_refuse_the_source(with_module)
     module = "import sqlite3\nN = 1\nDATABASE = sqlite3.connect(':memory:')"
     made = with_module(module, "import mine\ndef source(): yield mine.N, vars(mine)")
     assert made.ingredients["DATABASE in mine (read by source)"] == "some Connection"
+
+
+SETTINGS = """
+class {kind}:
+    def __init__(self):
+        self.size = 0
+V = [{kind}()]
+V[0].size = {size}
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "within"),
+    [
+        ("threading_utils", "Settings", ""),
+        ("logging_setup", "Settings", ""),
+        ("_threads", "Settings", "site-packages"),
+        ("turtle_tracks", "Loggerhead", "site-packages"),
+    ],
+)
+def test_a_name_like_one_that_is_left_out_still_counts(with_module, name, kind, within):
+    source = f"from {name} import V\ndef source(): yield V[0].size"
+    old, new = (
+        with_module(SETTINGS.format(kind=kind, size=size), source, name, within) for size in (1, 2)
+    )
+    assert "from 1 to 2" in since(old, new)[0]
+
+
+def test_a_folder_named_like_site_packages_holds_the_users_code(with_module):
+    source = "from mine import size\ndef source(): yield size()"
+    old, new = (
+        with_module(f"def size(): return {size}", source, within="site-packages-report")
+        for size in (1, 2)
+    )
+    assert since(old, new) == ["code of size changed"]
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"), [("torch_models", "Generator"), ("keras_utils", "Sequence")]
+)
+def test_a_class_named_like_a_librarys_is_not_taken_for_it(path, name, kind):
+    text = f"""
+        class {kind}:
+            def __len__(self): return 2
+            def __getitem__(self, i): return [i, i]
+    """
+    source = cell(text, {"__name__": name})[kind]()
+    assert [list(sample) for sample in build(source, 2, path, workers=1)] == [[0, 0], [1, 1]]
+
+
+@pytest.mark.parametrize("make", ["part", "functools.update_wrapper(part, crop)"])
+def test_a_partials_arguments_count(make):
+    setup = "import functools\ndef crop(size): pass\npart = functools.partial(crop, size=1)"
+    assert "from 1 to 2" in changes(reading(f"{setup}\nV = {make}"), "size=1", "size=2")

@@ -6,7 +6,15 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from materialize import MaterializeWarning, SampleError, SourceError, UsageError, build, indexed
+from materialize import (
+    MaterializeWarning,
+    SampleError,
+    SourceError,
+    UsageError,
+    build,
+    for_each,
+    indexed,
+)
 from tests.support.helpers import noise
 
 
@@ -84,6 +92,44 @@ def test_an_rng_parameter_is_seeded_for_each_sample(tmp_path):
     a, b = (list(build(source, 5, tmp_path / name, workers=1)) for name in "ab")
     assert a == b
     assert len(np.unique(a)) == 10
+
+
+def sample_of(i, rng, ms):
+    return [ms + rng.integers(1)]
+
+
+def samples_of(rng, ms):
+    yield sample_of(0, rng, ms)
+
+
+def decorated(fn):
+    @functools.wraps(fn)
+    def wrapper(*args, **kwargs):
+        return fn(*args, **kwargs)
+
+    return wrapper
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        indexed(sample_of),
+        indexed(decorated(sample_of)),
+        for_each([0], sample_of),
+        samples_of,
+        decorated(samples_of),
+        lambda rng, ms: [ms],
+    ],
+)
+def test_an_argument_that_lands_in_rng_gets_a_remedy_that_works(path, source):
+    with pytest.raises(UsageError, match=r"went to `rng`. Pass kwargs=\{'ms'"):
+        build(source, 1, path, args=(50,), workers=1)
+    assert build(source, 1, path, kwargs={"ms": 50}, workers=1)[0] == 50
+
+
+def test_an_argument_may_be_meant_for_rng(path):
+    cache = build(indexed(lambda i, rng, ms=1: rng + ms), 1, path, args=(50,), workers=1)
+    assert cache[0] == 51
 
 
 def test_a_live_generator_is_drawn_once_and_goes_on(path, tmp_path):

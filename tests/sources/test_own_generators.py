@@ -64,3 +64,55 @@ def test_a_replay_that_gives_other_samples_is_reported(path):
     build(source, 5, path)
     with pytest.warns(MaterializeWarning, match="differs from the stored one"):
         build(source, 10, path)
+
+
+def drawing(generator):
+    while True:
+        yield generator.random()
+
+
+def after_a_set_up(generator):
+    offset = generator.random()
+    return (offset + value for value in drawing(generator))
+
+
+@pytest.mark.parametrize(
+    ("source", "unseeded", "workers"),
+    [
+        (drawing, np.random.default_rng, 2),
+        (drawing, np.random.RandomState, 1),
+        (drawing, random.Random, 1),
+        (after_a_set_up, np.random.default_rng, 1),
+    ],
+)
+def test_an_independent_source_draws_nothing_from_the_system(tmp_path, source, unseeded, workers):
+    def samples(name, **options):
+        options = {"workers": 1, "independent": True, **options}
+        return list(build(source, 6, tmp_path / name, args=[unseeded()], **options))
+
+    assert samples("first") == samples("second", workers=workers)
+    assert len({*samples("first"), *samples("other seed", seed=1)}) == 12
+
+
+@pytest.mark.parametrize(
+    "seeded",
+    [
+        lambda: np.random.default_rng(7),
+        lambda: np.random.default_rng(0x9F3A61C7E5B2D84077AC13F9B6E0524D),
+        lambda: np.random.Generator(np.random.PCG64(7).jumped()),
+        lambda: np.random.RandomState(7),
+        lambda: random.Random(7),
+    ],
+)
+def test_an_independent_sources_first_sample_keeps_its_authors_seed(path, seeded):
+    cache = build(drawing, 2, path, args=[seeded()], independent=True, workers=1)
+    assert cache[0] == seeded().random()
+
+
+@pytest.mark.parametrize("unseeded", [np.random.default_rng, random.Random])
+def test_a_generator_that_the_set_up_leaves_unseeded_is_reported(path, unseeded):
+    def source():
+        yield from drawing(unseeded())
+
+    with pytest.warns(MaterializeWarning, match="seed= does not reach"):
+        build(source, 3, path, independent=True, workers=1)

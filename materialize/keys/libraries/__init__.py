@@ -32,7 +32,7 @@ from materialize.keys.libraries import (
 )
 from materialize.keys.rules import Reach, Rules
 from materialize.keys.settings import Setting
-from materialize.sources.kinds import is_a
+from materialize.sources.kinds import is_a, package_of
 
 # By the package of the value's class, or of any of its bases.
 _CONTENT: dict[str, Callable[[Any, Rules], Any]] = {
@@ -62,8 +62,7 @@ _CONTENT: dict[str, Callable[[Any, Rules], Any]] = {
 
 
 def content_of(value: Any, rules: Rules) -> Any:
-    packages = (str(kind.__module__).partition(".")[0] for kind in type(value).__mro__)
-    for package in dict.fromkeys(packages):
+    for package in dict.fromkeys(map(package_of, type(value).__mro__)):
         content = _CONTENT[package](value, rules) if package in _CONTENT else None
         if content is not None:
             return content
@@ -74,6 +73,15 @@ def settings(rules: Rules, reach: Reach) -> Iterator[Setting]:
     """Values that a library holds on behalf of the code that has been reached."""
     yield from absl.settings(rules, reach)
     yield from gin.settings(reach)
+
+
+def is_unseeded(generator: Any, rules: Rules) -> bool:
+    """Whether a generator's numbers come from the system. `rules` are those of a finished walk."""
+    if id(generator) in rules.unseeded:
+        return True
+    if isinstance(generator, np.random.Generator) and not numpy.follows_its_seed(generator):
+        return False
+    return content_of(generator, rules) is numpy.UNSEEDED
 
 
 def generator_kind(value: Any) -> str | None:

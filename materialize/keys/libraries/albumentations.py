@@ -7,6 +7,7 @@ from materialize.keys.parts import Attributes
 from materialize.keys.rules import Rules
 from materialize.keys.scratch import scratch_attributes
 from materialize.sources.kinds import is_a
+from materialize.sources.libraries.albumentations import unseeded_generators
 
 _GENERATORS = {"random_generator", "py_random", "_random_generator", "_py_random"}
 # Made from other attributes, in an order that differs in each process.
@@ -26,4 +27,6 @@ def content(value: Any, rules: Rules) -> Any:
     generator = vars(value).get("random_generator")
     if generator is not None and state.get("seed") is None and not rules.reseeded:
         state["seed"] = chosen_seed(generator, rules)
+        if state["seed"] is None:
+            rules.unseeded.update(map(id, unseeded_generators(value)))
     return type(value), Attributes(state)

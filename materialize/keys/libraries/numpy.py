@@ -105,6 +105,14 @@ def chosen_seed(generator: Any, rules: Rules) -> Any:
     return None if is_seeded_by_the_system(generator, rules) else seed_of(generator)
 
 
+def follows_its_seed(generator: np.random.Generator) -> bool:
+    """False if it was given another's state, as by `jumped()`. Its seed then says nothing."""
+    bits: Any = generator.bit_generator
+    now, fresh = bits.state["state"], type(bits)(bits.seed_seq).state["state"]
+    # PCG64 and Philox keep these as they draw.
+    return all(np.array_equal(now.get(name, 0), fresh.get(name, 0)) for name in ("inc", "key"))
+
+
 def _is_fresh(generator: Any) -> bool:
     """Whether the state is still the one that its seed gave. `set_state` leaves the seed behind."""
     bits = generator._bit_generator

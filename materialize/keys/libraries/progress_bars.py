@@ -3,7 +3,7 @@
 from typing import Any
 
 from materialize.keys.rules import Rules
-from materialize.sources.kinds import is_a
+from materialize.sources.kinds import is_a, package_of
 
 
 def content(value: Any, rules: Rules) -> Any:
@@ -12,4 +12,4 @@ def content(value: Any, rules: Rules) -> Any:
     if is_a(value, "tqdm", "tqdm"):
         wrapped = getattr(value, "iterable", None)
         return "inert" if wrapped is None else ("progress bar", wrapped)
-    return "inert" if type(value).__module__.startswith("tqdm") else None
+    return "inert" if package_of(type(value)) == "tqdm" else None
