@@ -47,8 +47,10 @@ test-ecosystem: $(ECOSYSTEM_VENV)/installed
 	$(ECOSYSTEM_VENV)/bin/python -m pytest -q -n 2 tests/ecosystem
 
 # The main job, from a wheel of the working tree, with nothing installed that it does not require.
+# Then the key's tests: a key is made from Python's own insides, and must be the same on each.
 OLDEST_PYTHON := 3.10
 NEWEST_PYTHON := 3.14
+KEY_TESTS := tests/keys $(addprefix tests/release/test_,pins.py format_2.py release_0_2.py) -k 'key or hit'
 test-wheel: test-wheel-$(OLDEST_PYTHON) test-wheel-$(NEWEST_PYTHON) test-lower-bounds
 
 wheel: | $(BIN)/uv
@@ -58,6 +60,8 @@ test-wheel-%: wheel
 	UV=$(BIN)/uv .ci/new-venv $* .venv-wheel
 	$(BIN)/uv pip install --quiet --compile-bytecode --python .venv-wheel dist/*.whl
 	$(MAIN_JOB)
+	$(BIN)/uv pip install --quiet --python .venv-wheel -r setup.cfg --extra test-keys
+	.venv-wheel/bin/python -m pytest -q -n 2 $(KEY_TESTS)
 
 test-lower-bounds: wheel
 	UV=$(BIN)/uv .ci/new-venv $(OLDEST_PYTHON) .venv-wheel
