@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 from materialize.keys.code import short_hash
 from materialize.keys.files import file_digests, folder_digests
 from materialize.keys.source_key import SourceKey
+from materialize.sources.each_input import parts_of_input
 from materialize.sources.for_each import ForEach, refuse_repeated
 from materialize.storage.records import InputId, Inputs
 from materialize.text import valid_unicode
@@ -75,18 +76,10 @@ def _column_types(rows: Sequence[Any]) -> dict[str, str]:
 
 def _label(value: Any, digest: str) -> str:
     """A name for an input that has only its value: how that begins, and its hash."""
-    fields = _fields(value)
+    fields = parts_of_input(value)
     words = [str(field) for field in fields if isinstance(field, str | int | float | os.PathLike)]
     text = (" ".join(words) or type(value).__name__)[:_LABEL_LENGTH]
     return valid_unicode(f"{text} #{digest[:12]}")
-
-
-def _fields(value: Any) -> Collection[Any]:
-    if isinstance(value, Mapping):
-        return value.values()
-    if isinstance(value, tuple | list):
-        return value
-    return (value, *getattr(value, "__dict__", {}).values())
 
 
 def _file_hashes(files: Sequence[tuple[str, ...]], share: range) -> tuple[str, ...]:
@@ -101,7 +94,7 @@ def _file_hashes(files: Sequence[tuple[str, ...]], share: range) -> tuple[str, .
 
 def names_in(source: ForEach, position: int) -> set[str]:
     """The names by which an input may refer to a file: its id, and the last part of its paths."""
-    fields = (*_fields(source.inputs[position]), *source.files[position])
+    fields = (*parts_of_input(source.inputs[position]), *source.files[position])
     paths = (os.fspath(field) for field in fields if isinstance(field, str | os.PathLike))
     return {os.path.basename(path) for path in paths} | {f"{source.ids[position]}.*"}
 

@@ -94,8 +94,7 @@ class Run:
             made, skips = self._assembler.sequencer.count, self._work.skip_limit
             wanted = Limits(samples=samples_for_last_part(part, made, skips))
             self._limits = replace(with_source(wanted, source, False), pass_end=None)
-            while self._assembler.step(self._limits):
-                pass
+            self._assembler.take_all(self._limits)
             # These items may not be needed, and the source may not even have them.
             with contextlib.suppress(SourceError):
                 self._draw_what_is_missing()
@@ -113,8 +112,7 @@ class Run:
         if unfinished and not self._request.refresh:
             # What an unfinished build of more samples has made is kept, not thrown away.
             limits = replace(limits, samples=max(limits.samples, unfinished.target or MAX_SAMPLES))
-        while self._assembler.step(limits):
-            pass
+        self._assembler.take_all(limits)
 
     def _open(self) -> Producer:
         """Starts the source in this process, and learns its length."""

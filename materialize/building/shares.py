@@ -11,12 +11,12 @@ from dataclasses import replace
 
 import msgspec
 
+from materialize.building.checks.probe import probe_here
 from materialize.building.checks.repeats import refuse_repeated_streams
 from materialize.building.planning.plan import Work
 from materialize.building.request import Request, endless_error, refuse_for_ordered_source
-from materialize.building.workers.drawing import open_source
 from materialize.errors import SourceError
-from materialize.sources.open_source import OpenSource
+from materialize.sources.open_source import OpenSource, prepare_process
 from materialize.storage.records import Part, share_of
 
 # The margin of the last part's estimate, in standard deviations.
@@ -28,7 +28,8 @@ def with_share(request: Request, work: Work, stop: threading.Event) -> Work:
     part = work.draft.part
     if part is None or part.stop is not None:
         return work
-    with open_source(request.recipe) as source:
+    prepare_process(request.recipe)
+    with probe_here(request.recipe) as source:
         if not source.adapter.splits:
             refuse_for_ordered_source(request.options)
         share = share_of(_items_in_all(part.n, source), part.index, part.count)

@@ -5,7 +5,7 @@ import os
 
 import msgspec
 
-from materialize.cache.stored import finished_manifest, refuse_part
+from materialize.cache.stored import finished_manifest, mark_used, refuse_part
 from materialize.errors import CorruptCacheError, UsageError
 from materialize.storage.destination import refuse_other_cache, same_place
 from materialize.storage.folder import COPY_NOTE, DAMAGE_NOTE, Folder
@@ -35,6 +35,7 @@ def local_copy(path: PathLike, local: PathLike) -> Store:
     origin, folder = open_for_python(path), _local_folder(local)
     if same_place(origin, folder):
         return folder
+    mark_used(origin)
     try:
         _follow(folder, origin)
     except PermissionError as error:

@@ -1,6 +1,6 @@
 """Copies a cache between folders and object stores."""
 
-from materialize.cache import finished_manifest
+from materialize.cache import finished_manifest, mark_used
 from materialize.errors import UsageError
 from materialize.storage.destination import refuse_other_cache, same_place
 from materialize.storage.manifest import Manifest, readable_manifest
@@ -14,6 +14,7 @@ def copy(source: PathLike, destination: PathLike, *, overwrite: bool = False) ->
     if same_place(origin, target):
         raise UsageError(f"{origin.url} and {target.url} are the same place. Give another DST.")
     manifest = finished_manifest(origin)
+    mark_used(origin)
     if not overwrite:
         refuse_other_cache(manifest, target, "Give another DST, or pass --overwrite to replace it.")
     return transfer(manifest, origin, target, trust_listed=_updates_bucket(manifest, target))

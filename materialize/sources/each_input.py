@@ -1,6 +1,7 @@
 """Runs the function of a `for_each` source on one input at a time."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import copy
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,8 @@ from materialize.sources.adapters import Adapter
 from materialize.sources.for_each import ForEach
 from materialize.sources.kinds import name_of
 from materialize.sources.seeding import Seeder
+
+_SEARCH_DEPTH = 3
 
 
 class EachInput(Adapter):
@@ -32,9 +35,7 @@ class EachInput(Adapter):
     def draw(self, item: int) -> Iterator[Any]:
         passes, position = divmod(item, self.length)
         self._seeder.reseed("input", f"{self._source.seeds[position]} {passes}")
-        value = self._source.inputs[position]
-        # The function may change its row, and the caller's table must not follow.
-        returned = self._call(dict(value) if type(value) is dict else value)
+        returned = self._call(_fresh(self._source.inputs[position]))
         if not _holds_samples(returned):
             raise UsageError(
                 f"{name_of(self._source)}() returned a {type(returned).__name__} for input "
@@ -43,6 +44,39 @@ class EachInput(Adapter):
             )
         samples: Iterator[Any] = iter(returned)
         return samples
+
+
+def _fresh(value: Any) -> Any:
+    """A copy of an input for the function to change, so that no other call sees the change."""
+    shared = {id(array): array for array in _unchanging_arrays(value, _SEARCH_DEPTH)}
+    try:
+        return copy.deepcopy(value, shared)
+    except Exception:
+        # It holds an open file or the like. What lies beside that is still copied.
+        if type(value) is dict:
+            return {name: _fresh(cell) for name, cell in value.items()}
+        if type(value) in (list, tuple):
+            return type(value)(map(_fresh, value))
+        return value
+
+
+def parts_of_input(value: Any) -> Collection[Any]:
+    """The cells of a row, or else an object and its attributes."""
+    if isinstance(value, Mapping):
+        return value.values()
+    if isinstance(value, tuple | list):
+        return value
+    return (value, *getattr(value, "__dict__", {}).values())
+
+
+def _unchanging_arrays(value: Any, depth: int) -> Iterator[Any]:
+    """Those that are read-only or mapped. A copy could take all the memory."""
+    if isinstance(value, np.ndarray):
+        if isinstance(value, np.memmap) or not value.flags.writeable:
+            yield value
+    elif depth and not isinstance(value, str | int | float):
+        for part in parts_of_input(value):
+            yield from _unchanging_arrays(part, depth - 1)
 
 
 def _holds_samples(returned: Any) -> bool:

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import traceback
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 from materialize.errors import MaterializeError, SampleError, SourceError, warn
 from materialize.limits import BATCH_BITS
@@ -18,6 +18,7 @@ from materialize.sources.seeding import Seeder
 
 WORK_IS_KEPT = "\nFinished samples are kept."
 _NOTHING = object()
+_Open = TypeVar("_Open", bound="OpenSource")
 
 
 @contextlib.contextmanager
@@ -38,6 +39,15 @@ def _source_error(when: str, error: BaseException) -> SourceError:
 def _raising(error: Exception) -> Iterator[Encoded]:
     yield from ()
     raise error
+
+
+def prepare_process(recipe: Recipe) -> None:
+    """Runs the user's `worker_setup`, which comes before any copy of the source."""
+    if recipe.worker_setup:
+        try:
+            recipe.worker_setup()
+        except Exception as error:
+            raise SourceError(f"worker_setup raised {error!r}.") from error
 
 
 class OpenSource:
@@ -63,7 +73,7 @@ class OpenSource:
                 raise
         self.batched = self.adapter.yields_batches if recipe.batched is None else recipe.batched
 
-    def __enter__(self) -> "OpenSource":
+    def __enter__(self: _Open) -> _Open:
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -72,7 +82,6 @@ class OpenSource:
     def each_sample(self, item: int) -> Iterator[Encoded]:
         """Yields an item's samples, as they are made if the source is lazy."""
         held = self._held.pop(item, None)
-        self.drop_half_drawn()
         return self._draw(item) if held is None else held
 
     def peek(self, item: int) -> Encoded | None:
@@ -88,11 +97,6 @@ class OpenSource:
 
     def holds(self, item: int) -> bool:
         return item in self._held
-
-    def drop_half_drawn(self) -> None:
-        """Forgets a lazy item that `peek` began. It may hold a lock that another copy needs."""
-        if self.adapter.lazy:
-            self._held.clear()
 
     def samples(self, item: int) -> list[Encoded]:
         """Draws an item whole. Raises `Exhausted` past the end of an ordered source."""

@@ -4,18 +4,26 @@ import contextlib
 import functools
 import inspect
 import io
+import marshal
+import pickle
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from types import CodeType
+from typing import Any, TypeVar
 
 import cloudpickle
 import numpy as np
 
+from materialize.errors import SourceError
 from materialize.sources.kinds import is_image_flow
 from materialize.sources.libraries.absl import reduced_flags
 from materialize.sources.mapped_arrays import MappedArray, mapped_array
+from materialize.sources.recipe import Recipe
 from materialize.sources.seeding import between_turns
 
+_Value = TypeVar("_Value")
+
+_PICKLING_HOOKS = ("__getstate__", "__reduce__", "__reduce_ex__")
 _CACHED_FUNCTION = type(functools.cache(len))
 _DISPATCHING_CODE = functools.singledispatch(len).__code__  # type: ignore[attr-defined]
 
@@ -51,6 +59,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if self._same_machine and (mapped := mapped_array(value)):
             return MappedArray.open, (mapped,)
+        # cloudpickle may drop the file's name, which a traceback needs, and so does the key of a
+        # build inside the source.
+        if isinstance(value, CodeType):
+            return marshal.loads, (marshal.dumps(value),)
         # These pickle by name, which a notebook's or a script's functions do not have elsewhere.
         if type(value) is _CACHED_FUNCTION:
             return _cached, (value.__wrapped__, value.cache_parameters())
@@ -70,6 +82,44 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return reduced
 
 
+class _Copier(_Pickler):
+    """For a copy that stays in this process."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if _may_pickle_in_part(value):
+            raise Unshippable(f"a {type(value).__name__} may not be copied whole")
+        reduced = super().reducer_override(value)
+        if reduced is NotImplemented or not isinstance(value, type):
+            return reduced
+        # cloudpickle would know the class again by this id, and give it the copy's methods.
+        known_as = cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_CLASS.get(value)
+        make, arguments, *rest = reduced
+        return make, tuple(None if one is known_as else one for one in arguments), *rest
+
+
+def _may_pickle_in_part(value: Any) -> bool:
+    """Whether it is an array with attributes, or the user's own code says how it is pickled."""
+    if isinstance(value, np.ndarray) and not isinstance(value, np.memmap):
+        return bool(getattr(value, "__dict__", None))
+    hooks = (getattr(type(value), name, None) for name in _PICKLING_HOOKS)
+    modules = {hook.__module__ for hook in hooks if inspect.isfunction(hook)}
+    return bool(modules and modules & cloudpickle.list_registry_pickle_by_value())
+
+
+def copy_of(value: _Value, modules: frozenset[str]) -> _Value:
+    """A copy that shares none of the user's objects, or `value` itself if none can be made.
+
+    It has this process's libraries, with their settings. It is never less than the original, since
+    a check compares it with a worker's copy to learn whether that one is.
+    """
+    with between_turns(), contextlib.suppress(Exception):
+        with _by_value(modules):
+            payload = _pickled(value, _Copier)
+        copied: _Value = pickle.loads(payload)
+        return copied
+    return value
+
+
 def ship(value: Any, modules: frozenset[str], same_machine: bool = True) -> bytes:
     """Pickles `value`, with the code of the user's `modules` inside it if that can be done.
 
@@ -80,8 +130,19 @@ def ship(value: Any, modules: frozenset[str], same_machine: bool = True) -> byte
     # Generators are sent as their owner left them, not as a running source has seeded them.
     with between_turns():
         with contextlib.suppress(Unshippable), _by_value(modules):
-            return _pickled(value, same_machine)
-        return _pickled(value, same_machine)
+            return _pickled(value, _Pickler, same_machine)
+        return _pickled(value, _Pickler, same_machine)
+
+
+def load_recipe(payload: bytes) -> Recipe:
+    try:
+        recipe: Recipe = pickle.loads(payload)
+    except Exception as error:
+        raise SourceError(
+            f"A worker could not load the source: {error!r}. Make its modules importable where "
+            "the workers run, or pass workers=1."
+        ) from error
+    return recipe
 
 
 @contextlib.contextmanager
@@ -94,10 +155,10 @@ def _by_value(modules: frozenset[str]) -> Iterator[None]:
         yield
 
 
-def _pickled(value: Any, same_machine: bool) -> bytes:
+def _pickled(value: Any, pickler: type[_Pickler], same_machine: bool = True) -> bytes:
     file = io.BytesIO()
     try:
-        _Pickler(file, same_machine).dump(value)
+        pickler(file, same_machine).dump(value)
     except Exception as error:
         raise Unshippable(str(error).splitlines()[0] if str(error) else repr(error)) from error
     return file.getvalue()

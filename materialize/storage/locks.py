@@ -11,7 +11,13 @@ from pathlib import Path
 from typing import IO
 
 from materialize.storage.files import is_gone
-from materialize.storage.permissions import check_writable, make_folder, not_writable, share_like
+from materialize.storage.permissions import (
+    check_writable,
+    is_refusal,
+    make_folder,
+    not_writable,
+    share_like,
+)
 
 _held: weakref.WeakSet[IO[bytes]] = weakref.WeakSet()
 
@@ -54,7 +60,9 @@ def exclusive(path: Path, while_waiting: Callable[[], None] | None) -> Iterator[
 def _opened(path: Path) -> IO[bytes]:
     try:
         file = path.open("ab")
-    except PermissionError:
+    except OSError as error:
+        if not is_refusal(error):
+            raise
         try:
             # Another user's file can still be waited on.
             return path.open("rb")

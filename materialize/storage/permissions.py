@@ -1,6 +1,7 @@
 """Folders that several users share, and what to say to one who may not write there."""
 
 import contextlib
+import errno
 import os
 import shlex
 import stat
@@ -13,7 +14,16 @@ class NotWritableError(MaterializeError, PermissionError):
     """This user may not change a folder."""
 
 
+def is_refusal(error: OSError) -> bool:
+    return isinstance(error, PermissionError) or error.errno == errno.EROFS
+
+
 def not_writable(folder: Path) -> NotWritableError:
+    if os.statvfs(folder).f_flag & os.ST_RDONLY:
+        return NotWritableError(
+            f"{folder} is on a file system that is mounted read-only, so a cache there can be "
+            "read but not changed. Mount it for writing, or give another path."
+        )
     return NotWritableError(
         f"This user may not write in {folder}. To share it with a group, have its owner run "
         f"`chmod -R g+rwX,-t {shlex.quote(str(folder))}`, and set `umask 002` before making new "
@@ -40,8 +50,6 @@ def make_folder(folder: Path) -> None:
     """Makes a folder and its parents, as the umask says."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-    except PermissionError as error:
-        raise not_writable(Path(error.filename).parent) from None
     except FileExistsError as error:
         if not os.path.islink(error.filename):
             raise
@@ -50,6 +58,10 @@ def make_folder(folder: Path) -> None:
             f"{error.filename} is a link to {os.readlink(error.filename)}, which does not exist. "
             "Make or mount that folder, or give another path."
         ) from None
+    except OSError as error:
+        if not is_refusal(error):
+            raise
+        raise not_writable(Path(error.filename).parent) from None
 
 
 def make_shared_folder(folder: Path) -> None:

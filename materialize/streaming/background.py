@@ -15,12 +15,10 @@ from materialize.building.workers.process import POLL_SECONDS, Died, Process
 from materialize.errors import MaterializeWarning, SourceError, warn
 from materialize.sources.kinds import Kind, kind_of
 from materialize.sources.shipping import Unshippable, ship
-from materialize.streaming.rehearsal import StreamRehearsal
+from materialize.streaming.rehearsal import rehearse
 
 # How long a builder gets to put its files in order. Killing it loses nothing that is committed.
 _GRACE_SECONDS = 5
-# How long `stream` waits for the first sample. After that, the rehearsal ends in the background.
-_REHEARSAL_SECONDS = 10
 
 
 class Background(Protocol):
@@ -47,67 +45,19 @@ def start(request: Request) -> Background:
     if kind_of(request.recipe.source) is Kind.ITERATOR:
         # A rehearsal would use up its first sample.
         return _InChildProcess(payload, Process())
-    return _Rehearsed(request, payload)
-
-
-class _Rehearsed:
-    """Builds in a child process if that makes the samples that this one makes."""
-
-    def __init__(self, request: Request, payload: bytes) -> None:
-        self._request, self._payload, self._child = request, payload, Process()
-        self._lock, self._stopping = threading.Lock(), False
-        self._running: Background | None = None
-        try:
-            self._rehearsal = StreamRehearsal(request, self._child)
-            # Best done before the trainer goes on, since the source borrows its random generators.
-            self._chosen = self._choose(_REHEARSAL_SECONDS)
-        except BaseException:
-            self._child.close()
-            raise
-
-    def _choose(self, seconds: float) -> Background | None:
-        """None if the child has not drawn its sample in that time."""
-        try:
-            if not self._rehearsal.child_has_drawn(seconds):
-                return None
-            objection, needs_new_child = (
-                self._rehearsal.objection(),
-                self._rehearsal.needs_new_child,
-            )
-        except Died:
-            # A new child will die in the same way, and that is reported as the build's failure.
-            objection, needs_new_child = None, True
-        if objection or needs_new_child:
-            self._child.close()
-        if objection:
-            warn(
-                f"The source runs in a thread, and shares the trainer's GIL and global random "
-                f"generators, since {objection}. {LOST_SETTING} to give it a process of its own."
-            )
-            return _InThread(_without_workers(self._request))
-        self._child = Process() if needs_new_child else self._child
-        return _InChildProcess(self._payload, self._child)
-
-    def run(self) -> None:
-        try:
-            while self._chosen is None and not self._stopping:
-                self._chosen = self._choose(POLL_SECONDS)
-            del self._payload, self._rehearsal
-            with self._lock:
-                self._running = None if self._stopping else self._chosen
-            if self._running:
-                self._running.run()
-        finally:
-            self._child.close()
-
-    def stop(self) -> None:
-        with self._lock:
-            self._stopping = True
-        if self._running:
-            self._running.stop()
-
-    def samples_made(self) -> int:
-        return self._running.samples_made() if self._running else 0
+    with contextlib.ExitStack() as unless_it_builds:
+        child = unless_it_builds.enter_context(Process())
+        objection, child_can_build = rehearse(request, child)
+        if child_can_build:
+            unless_it_builds.pop_all()
+            return _InChildProcess(payload, child)
+    if not objection:
+        return _InChildProcess(payload, Process())
+    warn(
+        f"The source runs in a thread, and shares the trainer's GIL and global random "
+        f"generators, since {objection}. {LOST_SETTING} to give it a process of its own."
+    )
+    return _InThread(_without_workers(request))
 
 
 def _without_workers(request: Request) -> Request:

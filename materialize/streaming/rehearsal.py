@@ -1,78 +1,80 @@
 """Asks whether a stream's builder, which is another process, makes what the trainer's would.
 
 The builder's process draws the first sample, and the trainer's draws it once that has gone well.
+Both happen before `stream` returns, since the source borrows the trainer's random generators.
 The builder later compares its own workers with itself (see building.checks.rehearsal).
 """
 
+import contextlib
+import math
 import time
+from typing import NamedTuple
 
-from materialize.building.checks.comparing import (
-    DecodedSample,
-    differing_fields,
-    in_words,
-)
-from materialize.building.checks.copies import first_sample
+from materialize.building.checks.comparing import DecodedSample, differing_fields, in_words
+from materialize.building.checks.probe import ChildProbe, close_in_child, probe_here
 from materialize.building.request import Request
-from materialize.building.workers.drawing import open_source
-from materialize.building.workers.process import POLL_SECONDS, Process
-from materialize.building.workers.tasks import load_recipe
+from materialize.building.workers.process import Died, Process
 from materialize.errors import MaterializeError
 from materialize.sources.adapters import Exhausted
+from materialize.sources.open_source import prepare_process
 from materialize.sources.shipping import ship
 
 _FIRST_ITEM = 0
 
 
-class StreamRehearsal:
-    """Each method raises `Died` if the child does."""
-
-    def __init__(self, request: Request, child: Process) -> None:
-        self._request, self._child = request, child
-        self._payload = ship(request.recipe, request.recipe.modules)
-        self._drawn: DecodedSample | str | None = None
-        # The trial draw may move some library's state on. A split source is reseeded for each
-        # item, but an ordered one must start in a process that has not drawn yet.
-        self.needs_new_child = True
-        child.start(_try_first_item, self._payload)
-
-    def child_has_drawn(self, seconds: float) -> bool:
-        deadline = time.monotonic() + seconds
-        while self._drawn is None and time.monotonic() < deadline:
-            if returned := self._child.poll(POLL_SECONDS):
-                self._drawn, splits = returned.value
-                self.needs_new_child = not splits
-        return self._drawn is not None
-
-    def objection(self) -> str | None:
-        """Why the child must not build, if so. Call it once the child has drawn."""
-        assert self._drawn is not None
-        here = self._draw_here()
-        if here is None:
-            return None
-        if isinstance(self._drawn, str):
-            return f"it works here and fails in another process ({self._drawn})"
-        fields = differing_fields(here, self._drawn)
-        if fields:
-            # A field that differs on every draw is unseeded, which the builder will say.
-            again, _ = self._child.call(_try_first_item, self._payload)
-            if isinstance(again, str):
-                return None
-            fields -= differing_fields(self._drawn, again)
-        return f"another process gives other values for {in_words(fields)}" if fields else None
-
-    def _draw_here(self) -> DecodedSample | None:
-        request = self._request
-        try:
-            with request.running(), open_source(request.recipe) as source:
-                return first_sample(source, _FIRST_ITEM)
-        except (MaterializeError, Exhausted):
-            return None
+class Verdict(NamedTuple):
+    # Why no other process may build, if so.
+    objection: str | None = None
+    # The trial draw may move some library's state on. A split source is reseeded for each item,
+    # but an ordered one must start in a process that has not drawn yet.
+    child_can_build: bool = False
 
 
-def _try_first_item(payload: bytes) -> tuple[DecodedSample | str, bool]:
-    """The sample or the text of an error, and whether the source splits."""
+class _TimedOut(Exception):
+    """The first sample took longer than `sample_timeout`."""
+
+
+def rehearse(request: Request, child: Process) -> Verdict:
+    payload = ship(request.recipe, request.recipe.modules)
     try:
-        with open_source(load_recipe(payload)) as source:
-            return first_sample(source, _FIRST_ITEM), source.adapter.splits
-    except (MaterializeError, Exhausted) as error:
-        return str(error).partition("\n")[0], False
+        drawn, splits = _draw_in(child, payload, request)
+    except _TimedOut:
+        return Verdict()
+    except MaterializeError as error:
+        # The trainer must not draw what crashes. The builder will meet it too, and report it.
+        if isinstance(error.__cause__, Died) or _draw_here(request) is None:
+            return Verdict()
+        summary = str(error).partition("\n")[0]
+        return Verdict(f"it works here and fails in another process ({summary})")
+    here = _draw_here(request)
+    if here is None or not (fields := differing_fields(here, drawn)):
+        return Verdict(child_can_build=splits)
+    with contextlib.suppress(MaterializeError, _TimedOut):
+        # A field that differs on every draw is unseeded, which the builder will say.
+        again, _ = _draw_in(child, payload, request)
+        if lost := fields - differing_fields(drawn, again):
+            return Verdict(f"another process gives other values for {in_words(lost)}")
+    return Verdict()
+
+
+def _draw_in(child: Process, payload: bytes, request: Request) -> tuple[DecodedSample, bool]:
+    """The first sample, and whether the source splits."""
+    deadline = math.inf
+
+    def wait() -> None:
+        if time.monotonic() > deadline:
+            raise _TimedOut
+
+    probe = ChildProbe(child, payload, wait)
+    deadline = time.monotonic() + (request.options.sample_timeout or math.inf)
+    sample = probe.first_sample(_FIRST_ITEM)
+    child.call(close_in_child)
+    return sample, probe.splits
+
+
+def _draw_here(request: Request) -> DecodedSample | None:
+    with contextlib.suppress(MaterializeError, Exhausted), request.running():
+        prepare_process(request.recipe)
+        with probe_here(request.recipe) as probe:
+            return probe.first_sample(_FIRST_ITEM)
+    return None

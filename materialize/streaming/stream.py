@@ -14,7 +14,7 @@ from materialize.building.options import OnStale, build_options_among
 from materialize.building.planning.plan import Hit, Work
 from materialize.building.reports import warn_if_reused, warn_of_skips
 from materialize.building.request import Request, make_request
-from materialize.cache import Cache, load
+from materialize.cache import Cache, load, mark_used
 from materialize.errors import MaterializeError, UsageError
 from materialize.keys.key import Key
 from materialize.sampling.options import Fields, PadTo, PadValue
@@ -71,6 +71,7 @@ class Stream:
         if isinstance(plan, Hit):
             warn_if_reused(request, plan)
             warn_of_skips(request.url, plan.cache)
+            mark_used(self._folder)
             self._hit = plan.cache
         else:
             self._start(plan)

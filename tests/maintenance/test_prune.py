@@ -3,8 +3,9 @@ import time
 
 import pytest
 
-from materialize import load
+from materialize import build, load, stream
 from materialize.maintenance.catalog import find_caches
+from materialize.maintenance.copy import copy
 from materialize.maintenance.prune import prune
 from materialize.storage.folder import JOURNAL, Folder
 from materialize.storage.manifest import MANIFEST, read_manifest
@@ -124,3 +125,17 @@ def test_the_manifest_goes_first(tmp_path, make, monkeypatch):
     )
     pruned(tmp_path, max_size=0)
     assert removed[0] == MANIFEST
+
+
+@pytest.mark.parametrize("use", ["local", "copy", "stream"])
+def test_every_way_to_read_a_cache_counts_as_a_use(tmp_path, use):
+    shared, source = tmp_path / "shared" / "crops", [1, 2, 3]
+    build(source, 3, shared)
+    os.utime(shared, (0, 0))
+    if use == "local":
+        load(shared, local=tmp_path / "copy")
+    elif use == "copy":
+        copy(shared, tmp_path / "copy")
+    else:
+        stream(source, 3, shared).close()
+    assert list(prune(shared.parent, older_than=DAY, max_size=None)) == []

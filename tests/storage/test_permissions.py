@@ -3,6 +3,7 @@
 import os
 import stat
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -131,3 +132,25 @@ def test_the_lock_and_the_journal_are_as_open_as_their_folder(path):
         assert build(modes, 1, path)[0].tolist() == [0o660, 0o770]
     finally:
         os.umask(umask)
+
+
+ON_A_READ_ONLY_MOUNT = """
+import sys, materialize as m
+print(len(m.build([1, 2], 2, sys.argv[1])))
+for path in (sys.argv[1], sys.argv[1] + "/new"):
+    try:
+        m.build([3, 4], 2, path, on_stale="rebuild")
+    except m.MaterializeError as error:
+        print(error)
+"""
+
+
+def test_a_read_only_mount_is_a_hit_or_is_named(path):
+    build([1, 2], 2, path)
+    if subprocess.run(["unshare", "-rm", "true"]).returncode:
+        pytest.skip("this system allows no new mount namespace")
+    mount = 'mount --bind "$1" "$1" && mount -o remount,bind,ro "$1" && exec "$2" -c "$3" "$1"'
+    command = ["unshare", "-rm", "sh", "-c", mount, "sh", path, sys.executable]
+    hit, *errors = subprocess.check_output([*command, ON_A_READ_ONLY_MOUNT], text=True).splitlines()
+    assert hit == "2"
+    assert ["read-only" in error and "another path" in error for error in errors] == [True, True]

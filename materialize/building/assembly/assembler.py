@@ -41,7 +41,7 @@ class Assembler:
         shard_bytes = request.options.shard_size or draft.shard_size or _SHARD_BYTES
         self.sealer = Sealer(folder, draft.format, shard_bytes, self.window, first)
         self._merger = ChunkMerger(folder.journal, draft.lineage)
-        self._guard = RepeatGuard(request.recipe, draft.opening)
+        self.guard = RepeatGuard(request.recipe, draft.opening)
         self._checkpoints = Checkpoints(folder, heartbeat, draft.target)
         self._count_new_samples = request.count_new_samples
         # How many of the samples taken in were drawn by this run.
@@ -49,6 +49,8 @@ class Assembler:
 
     def step(self, limits: Limits) -> bool:
         """Takes in the next segment, or a part of it. Returns False if there is none yet."""
+        if self.guard.doubts:
+            return False
         sequencer, sealer = self.sequencer, self.sealer
         self._checkpoints.release(self.backlog.drop_before(sequencer.cursor))
         waiting = self.backlog.next_at(sequencer.cursor)
@@ -60,13 +62,20 @@ class Assembler:
         segment = sequencer.wanted_part(waiting, limits)
         if sealer.is_due_before(segment):
             self.seal()
-        self._take(sealer.fitting(segment), limits)
+        segment = sealer.fitting(segment)
+        if not self.guard.admits(segment):
+            return False
+        self._take(segment, limits)
         if sealer.is_full or sequencer.count == self.window:
             self.seal()
         return True
 
+    def take_all(self, limits: Limits) -> None:
+        """Takes in all that it can. It may run the source, so it is for the caller's thread."""
+        while self.step(limits) or self.guard.doubts:
+            self.guard.settle_doubts()
+
     def _take(self, segment: Segment, limits: Limits) -> None:
-        self._guard.check(segment)
         try:
             self.sequencer.take(segment, limits)
         except SampleError:
@@ -145,7 +154,7 @@ class Assembler:
             replaced=snapshot.first,
             skip=snapshot.first - first_on_disk,
             total=sequencer.total,
-            opening=self._guard.opening,
+            opening=self.guard.opening,
             target=None,
             listing=listing(snapshot),
             reached=0,

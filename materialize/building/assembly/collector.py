@@ -11,6 +11,7 @@ from materialize.building.assembly.recovery import ChunkFinder
 from materialize.building.assembly.segment import Segment
 from materialize.building.heartbeat import Heartbeat
 from materialize.building.progress import Progress
+from materialize.errors import SourceError
 from materialize.storage.listing import Snapshot
 from materialize.storage.table import Columns, cursor_of, item_at, items_before
 
@@ -55,7 +56,7 @@ class Collector:
         self._failure: BaseException | None = None
         self._wake, self._rounds = threading.Event(), threading.Condition()
         self._rounds_asked = self._rounds_answered = 0
-        self._closing = False
+        self._closing, self._caller = False, threading.current_thread()
         self._thread = threading.Thread(target=self._run, daemon=True)
 
     def __enter__(self) -> "Collector":
@@ -79,7 +80,18 @@ class Collector:
         """The latest position, which may lag behind the journal. Raises if assembly has failed."""
         if self._failure:
             raise self._failure
+        # A cluster asks from threads of its own too.
+        if self._assembler.guard.doubts and threading.current_thread() is self._caller:
+            self._settle_doubts()
         return self._position
+
+    def _settle_doubts(self) -> None:
+        try:
+            self._assembler.guard.settle_doubts()
+        except SourceError as error:
+            self._failure = error
+            raise
+        self._wake.set()
 
     def pass_over(self, item: int) -> None:
         """Lets assembly go on without an item."""
@@ -87,12 +99,19 @@ class Collector:
 
     def settle(self) -> Position:
         """Waits until all that is committed has been assembled."""
+        while True:
+            self._wait_for_round()
+            was_held_back = bool(self._assembler.guard.doubts)
+            position = self.position()
+            if not was_held_back:
+                return position
+
+    def _wait_for_round(self) -> None:
         with self._rounds:
             self._rounds_asked += 1
             asked = self._rounds_asked
             self._wake.set()
             self._rounds.wait_for(lambda: self._rounds_answered >= asked or self._failure)
-        return self.position()
 
     def _run(self) -> None:
         try:

@@ -17,7 +17,7 @@ import threading
 
 from materialize.building.assembly.collector import Position
 from materialize.building.checks.comparing import DecodedSample, differing_anywhere, in_words
-from materialize.building.checks.copies import child_copy, draw_whole
+from materialize.building.checks.probe import child_probe, probe_here
 from materialize.building.checks.repeats import refuse_repeated_streams
 from materialize.building.checks.unseeded import warn_of_unseeded
 from materialize.building.workers.drawing import Producer
@@ -76,15 +76,16 @@ class FirstTasks:
 
 class Rehearsal:
     def __init__(self, caller: Producer, payload: bytes, stop: threading.Event) -> None:
-        self._caller, self._payload, self._stop = caller, payload, stop
+        self._caller, self._recipe = caller, caller.source.recipe
+        self._payload, self._stop = payload, stop
 
     def compare(self, compared: list[Outcome]) -> None:
         """Takes `FirstTasks.to_compare()`. Raises `NeedsCaller`, or `SourceError` for repeats."""
         items = [item for outcome in compared for item in outcome.task.items]
         on_workers = [sample for outcome in compared for sample in outcome.samples]
         try:
-            # The caller holds these too, so a cursor loses nothing if it has to build them.
-            here = self._caller.rehearse(items)
+            with probe_here(self._recipe) as probe:
+                here = [probe.first_sample(item) for item in items]
         except (SourceError, SampleError):
             # A cluster's workers may see data that the caller cannot.
             return
@@ -94,7 +95,7 @@ class Rehearsal:
     def _explain(
         self, differing: set[str], items: list[int], first_worker: tuple[DecodedSample, ...]
     ) -> None:
-        with child_copy(self._payload, self._stop) as third:
+        with child_probe(self._payload, self._stop) as third:
             first_draws = [third.first_sample(item) for item in items]
             # Fields in which one copy, asked for the same items again, gives something else.
             unsteady: set[str] = set()
@@ -109,7 +110,8 @@ class Rehearsal:
         if unseeded:
             warn_of_unseeded(unseeded)
         if stateful := (differing & unsteady) - unseeded:
-            refuse_repeated_streams(self._caller.source, stateful, self._stop)
+            with probe_here(self._recipe) as probe:
+                refuse_repeated_streams(probe, stateful, self._stop)
             raise NeedsCaller(
                 f"the value of {in_words(stateful)} depends on what was drawn before it",
                 "It keeps a cursor, or a random generator that cannot be seeded, so a resumed "
@@ -119,23 +121,38 @@ class Rehearsal:
             raise NeedsCaller(f"a worker gives other values for {in_words(lost)}")
 
     def check_failure(self, failure: Failure) -> None:
-        """Raises `NeedsCaller` if the source raises only for being in another process."""
-        was_raised = isinstance(failure.error, SourceError) and failure.trace
-        if was_raised and self._works_here(failure.item) and not self._works_in_child(failure.item):
+        """Raises `NeedsCaller` if the source raises only for being a copy in another process."""
+        item, was_raised = failure.item, isinstance(failure.error, SourceError) and failure.trace
+        if not was_raised:
+            return
+        if self._works_in_probe(item):
+            needs_caller = not self._works_in_child(item)
+        else:
+            needs_caller = self._is_made_by_caller(item)
+        if needs_caller:
             summary = str(failure.error).splitlines()[0]
             raise NeedsCaller(f"it works here and fails in a worker ({summary})")
 
-    def _works_here(self, item: int | None) -> bool:
+    def _works_in_probe(self, item: int | None) -> bool:
         with contextlib.suppress(SourceError, SampleError):
             # With no item, the worker failed to start the source, which is running here.
             if item is not None:
-                draw_whole(self._caller.source, item)
+                with probe_here(self._recipe) as probe:
+                    probe.draw_whole(item)
+            return True
+        return False
+
+    def _is_made_by_caller(self, item: int | None) -> bool:
+        """No copy can hand its functions to a process pool. This draw is stored, if it works."""
+        assert item is not None
+        with contextlib.suppress(SourceError, SampleError):
+            self._caller.draw(range(item, item + 1), enough=lambda _: True)
             return True
         return False
 
     def _works_in_child(self, item: int | None) -> bool:
         """If so, the failure was a passing one, or that of another machine."""
-        with contextlib.suppress(SourceError), child_copy(self._payload, self._stop) as child:
+        with contextlib.suppress(SourceError), child_probe(self._payload, self._stop) as child:
             if item is not None:
                 child.draw_whole(item)
             return True

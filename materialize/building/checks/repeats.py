@@ -20,7 +20,7 @@ from materialize.building.checks.comparing import (
     differing_fields,
     in_words,
 )
-from materialize.building.checks.copies import child_copy, first_sample, sample_of
+from materialize.building.checks.probe import Probe, child_probe, probe_here
 from materialize.errors import SampleError, SourceError
 from materialize.sources.kinds import kind_of
 from materialize.sources.open_source import OpenSource
@@ -34,7 +34,11 @@ Copy = Callable[[int], DecodedSample]
 
 
 class RepeatGuard:
-    """Sees every stored segment in order, and raises before one that repeats is taken in."""
+    """Sees every stored segment in order, and holds back one that may repeat.
+
+    It sees them on the collector's thread, where the user's code must not run. So it only notes
+    its doubts, and the caller's thread settles them.
+    """
 
     def __init__(self, recipe: Recipe, opening: int | None) -> None:
         self._recipe = recipe
@@ -54,23 +58,46 @@ class RepeatGuard:
         self._following: set[str] = set()
         # Fields that are known to follow from a sample's number and the seed.
         self._cleared: set[str] = set()
+        # The fields that may repeat, and where the last segment that was looked at begins.
+        self.doubts: set[str] = set()
+        self._seen_at = -1
 
-    def check(self, segment: Segment) -> None:
-        if not segment.opens_stream and not self._wants_rows():
+    def admits(self, segment: Segment) -> bool:
+        """If not, call `settle_doubts` and ask again."""
+        is_of_interest = segment.opens_stream or self._wants_rows()
+        if is_of_interest and segment.first > self._seen_at:
+            self._seen_at = segment.first
+            self._look_at(segment)
+        return not self.doubts
+
+    def settle_doubts(self) -> None:
+        """Runs the source. Raises `SourceError` if its copies repeat each other."""
+        fields = self.doubts
+        if not fields:
             return
+        with probe_here(self._recipe) as probe:
+            if not _is_made_again(probe, self._row_to_remake(fields), fields):
+                refuse_repeated_streams(probe, fields, threading.Event())
+        if self._varied_row:
+            self._cleared |= fields
+        self.doubts = set()
+
+    def _look_at(self, segment: Segment) -> None:
+        doubts: set[str] = set()
         echoed: set[str] = set()
         for number, row in enumerate(segment.each_row()):
             if segment.opens_stream and number == 0:
-                self._open_stream(row)
+                doubts = self._open_stream(row)
             echoed |= self._follow(row)
             self._remember(row)
             if not self._wants_rows():
                 break
         # A field that went its own way later in the segment only began alike by chance.
-        self._examine(echoed & self._following)
+        doubts |= echoed & self._following
         if self._is_in_doubt and self._varied_row:
             self._is_in_doubt = False
-            self._examine(set(self._varied_row.field_hashes))
+            doubts |= set(self._varied_row.field_hashes)
+        self.doubts = doubts - self._cleared
 
     def _wants_rows(self) -> bool:
         is_following = self._following and self._followed_rows < len(self._first_rows)
@@ -84,7 +111,8 @@ class RepeatGuard:
         if not self._varied_row and row.sample_hash != self._first_rows[0].sample_hash:
             self._varied_row = row
 
-    def _open_stream(self, row: Row) -> None:
+    def _open_stream(self, row: Row) -> set[str]:
+        """Returns the fields that this row alone puts in doubt."""
         if self.opening is None:
             self.opening = row.sample_hash
         elif self._first_rows:
@@ -92,7 +120,8 @@ class RepeatGuard:
             if row.sample_hash == self.opening and not self._is_in_doubt:
                 self._is_in_doubt = True
                 if not self._varied_row:
-                    self._examine(set(row.field_hashes))
+                    return set(row.field_hashes)
+        return set()
 
     def _follow(self, row: Row) -> set[str]:
         """The fields in which the newest copy has by now followed the first too far for chance."""
@@ -111,17 +140,6 @@ class RepeatGuard:
         runs = [values[start : start + length] for start in range(len(values) - length + 1)]
         return len(set(values)) > 1 and len(runs) > 1 and runs.count(values[:length]) == 1
 
-    def _examine(self, fields: set[str]) -> None:
-        fields = fields - self._cleared
-        if not fields:
-            return
-        row = self._row_to_remake(fields)
-        with OpenSource(self._recipe) as source:
-            if not _is_made_again(source, row, fields):
-                refuse_repeated_streams(source, fields, threading.Event())
-        if self._varied_row:
-            self._cleared |= fields
-
     def _row_to_remake(self, fields: set[str]) -> Row:
         first = self._first_rows[0]
         for row in self._first_rows:
@@ -130,11 +148,11 @@ class RepeatGuard:
         return self._varied_row or first
 
 
-def _is_made_again(source: OpenSource, row: Row, fields: set[str]) -> bool:
+def _is_made_again(probe: Probe, row: Row, fields: set[str]) -> bool:
     # Once could be luck: a cursor may stand at that very sample.
     for _ in range(2):
         try:
-            sample = sample_of(source, row.item, row.place)
+            sample = probe.sample(row.item, row.place)
         except (SourceError, SampleError):
             # A cluster's workers may see data that this process cannot.
             return False
@@ -209,9 +227,9 @@ def _new_copy(recipe: Recipe, stop: threading.Event) -> Iterator[Copy]:
     try:
         payload = ship(recipe, recipe.modules)
     except Unshippable:
-        with OpenSource(recipe) as source:
-            yield lambda item: first_sample(source, item)
+        with probe_here(recipe) as probe:
+            yield probe.first_sample
         return
     # Two copies in one process would share a generator that a module holds, and so differ.
-    with child_copy(payload, stop) as child:
+    with child_probe(payload, stop) as child:
         yield child.first_sample

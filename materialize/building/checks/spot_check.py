@@ -13,16 +13,16 @@ from materialize.building.checks.comparing import (
     differing_fields,
     in_words,
 )
+from materialize.building.checks.probe import probe_here
 from materialize.building.planning.plan import Hit, decide
 from materialize.building.planning.survey import Found, Stored
 from materialize.building.request import Request
-from materialize.building.workers.drawing import open_source
 from materialize.errors import UsageError
 from materialize.schema.fields import Schema
 from materialize.schema.samples import Encoded
 from materialize.sources.adapters import Exhausted
 from materialize.sources.kinds import Kind, kind_of
-from materialize.sources.open_source import OpenSource
+from materialize.sources.open_source import OpenSource, prepare_process
 from materialize.storage.block import BlockReader, Span, cut
 from materialize.storage.manifest import Manifest
 from materialize.storage.stores import Store
@@ -58,13 +58,15 @@ def _changes(request: Request, store: Store, cache: Manifest) -> tuple[str, ...]
     assert cache.schema
     recipe = replace(request.recipe, codecs=cache.schema.codecs)
     spans, served = cache.spans(store), min(request.n or cache.count, cache.count)
-    with request.running(), open_source(recipe) as source:
-        numbers = _numbers(min(request.options.spot_check, served), served, source.adapter.splits)
-        remaker = _Remaker(source)
-        for number in numbers:
-            stored = _read(spans, cache.schema, number)
-            if change := _change(stored, remaker.sample(stored.item, stored.place)):
-                return (change,)
+    with request.running():
+        prepare_process(recipe)
+        with probe_here(recipe) as probe:
+            remaker = _Remaker(probe)
+            count = min(request.options.spot_check, served)
+            for number in _numbers(count, served, probe.adapter.splits):
+                stored = _read(spans, cache.schema, number)
+                if change := _change(stored, remaker.sample(stored.item, stored.place)):
+                    return (change,)
     return ()
 
 

@@ -14,13 +14,12 @@ from materialize.building.checks.comparing import (
     differing_fields,
     in_words,
 )
-from materialize.building.checks.copies import first_sample
+from materialize.building.checks.probe import probe_here
 from materialize.building.workers.drawing import Producer
 from materialize.errors import SampleError, SourceError, warn
 from materialize.sources.adapters import Exhausted
 from materialize.sources.entropy import watching_entropy
 from materialize.sources.kinds import kind_of
-from materialize.sources.open_source import OpenSource
 from materialize.sources.recipe import Recipe
 
 _SOURCE_FAILED = (SourceError, SampleError, Exhausted)
@@ -44,10 +43,10 @@ class SuspectSample:
     stored: DecodedSample
 
     def warn_if_unseeded(self) -> None:
-        """Makes it again. Call it after the build, since a draw may move the source's state on."""
+        """Makes it again. Call it after the build, since a draw may move a library's state on."""
         with contextlib.suppress(*_SOURCE_FAILED):
-            with OpenSource(self.recipe) as source:
-                again = first_sample(source, self.item)
+            with probe_here(self.recipe) as probe:
+                again = probe.first_sample(self.item)
             if fields := differing_fields(self.stored, again):
                 warn_of_unseeded(fields)
 

@@ -4,19 +4,24 @@ import contextlib
 import logging
 import logging.handlers
 import os
+import signal
 import struct
 import threading
 import time
 import traceback
 import warnings
+from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
+from materialize.building.stopping import Stopped
 from materialize.errors import MaterializeError, MaterializeWarning, SourceError
 from materialize.quiet import quiet_tensorflow
 
 _ACTIVITY = struct.Struct("qd")
 _IDLE = -1
+# Asks a child to give up its call. SIGTERM from anyone else must still kill it, and be reported.
+END_CALL = signal.SIGUSR1
 # The file in which a child notes its activity, and its parent. Any other process has neither.
 _activity_file: int | None = None
 _parent: "_Parent | None" = None
@@ -79,7 +84,8 @@ class _Parent:
     def put_nowait(self, message: Any) -> None:
         # A process that the source has forked would garble what this one sends.
         if os.getpid() == self._pid:
-            with self._lock:
+            # A parent that has gone is noticed at the next call.
+            with self._lock, contextlib.suppress(ConnectionError):
                 self._connection.send(message)
 
 
@@ -92,10 +98,24 @@ def serve(connection: int, activity: int, log_levels: dict[str, int]) -> None:
     _parent = parent = _Parent(calls)
     _forward_logs(parent, log_levels)
     _forward_warnings(parent)
-    with contextlib.suppress(EOFError, ConnectionError):
+    with contextlib.suppress(EOFError, ConnectionError, Stopped):
         while True:
             function, args = calls.recv()
-            parent.put_nowait(_outcome_of(function, args))
+            with _interruptible():
+                outcome = _outcome_of(function, args)
+            parent.put_nowait(outcome)
+
+
+@contextlib.contextmanager
+def _interruptible() -> Iterator[None]:
+    def stop(*_: object) -> None:
+        raise Stopped
+
+    signal.signal(END_CALL, stop)
+    try:
+        yield
+    finally:
+        signal.signal(END_CALL, signal.SIG_IGN)
 
 
 def _outcome_of(function: Any, args: tuple[Any, ...]) -> Returned | Raised:

@@ -90,6 +90,8 @@ class ClusterPool(contextlib.ExitStack):
         try:
             for outcome in outcomes:
                 check_stop(self._stop)
+                # Assembly may have failed, or may be waiting for this thread.
+                collector.position()
                 schedule.finished(outcome)
         finally:
             if self._streams:

@@ -11,7 +11,7 @@ from materialize.building.workers.spool import spooled
 from materialize.errors import SourceError
 from materialize.keys.scope import ReadScope
 from materialize.schema.samples import Encoded
-from materialize.sources.open_source import OpenSource
+from materialize.sources.open_source import OpenSource, prepare_process
 from materialize.sources.recipe import Recipe
 from materialize.storage.table import cursor_of
 
@@ -22,23 +22,14 @@ class _Abandoned(Exception):
     """The rest of the input in hand is not needed."""
 
 
-def open_source(recipe: Recipe) -> OpenSource:
-    """Prepares this process with the user's `worker_setup`, and starts a copy of the source."""
-    if recipe.worker_setup:
-        try:
-            recipe.worker_setup()
-        except Exception as error:
-            raise SourceError(f"worker_setup raised {error!r}.") from error
-    return OpenSource(recipe)
-
-
 class Producer:
     """A running copy of the source, whose samples and reads of files go to the journal."""
 
     def __init__(self, recipe: Recipe, journal: Journal, scope: ReadScope) -> None:
         self.journal, self._reads = journal, Reads(scope, journal)
         with self._reads.watching():
-            self.source = open_source(recipe)
+            prepare_process(recipe)
+            self.source = OpenSource(recipe)
         # The item after the last one that was drawn whole.
         self.next_item = 0
         # The items of a rehearsal, until this copy draws in earnest.
@@ -69,10 +60,7 @@ class Producer:
     def rehearse(self, items: Sequence[int]) -> tuple[DecodedSample, ...]:
         """Shows the first sample of each item, for another copy's to be compared with."""
         self.rehearsed = items
-        try:
-            return tuple(decode_sample(self.peek(item)) for item in items)
-        finally:
-            self.source.drop_half_drawn()
+        return tuple(decode_sample(self.peek(item)) for item in items)
 
     def peek(self, item: int) -> Encoded | None:
         """Draws an item's first sample ahead of `draw`, and commits nothing."""

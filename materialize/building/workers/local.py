@@ -57,7 +57,8 @@ class Worker:
         if outcome:
             self.task = None
             failed_to_start = outcome.failure and outcome.failure.item is None
-            self._has_source = not failed_to_start
+            # After a rehearsal, it may start its copy again.
+            self._has_source = not failed_to_start and not outcome.task.rehearsal
         return outcome
 
     def _end_if_it_hangs(self, task: Task) -> Outcome | None:
@@ -100,6 +101,11 @@ class LocalPool(contextlib.ExitStack):
                     worker.wait_until_started()
             self._workers.append(Worker(job, threads, told))
             self.callback(self._workers[-1].close)
+        self.callback(self._ask_all_to_end)
+
+    def _ask_all_to_end(self) -> None:
+        for worker in self._workers:
+            worker.process.ask_to_end()
 
     def run_round(
         self,

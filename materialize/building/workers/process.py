@@ -14,12 +14,14 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 import weakref
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
 from materialize.building.workers.child import (
+    END_CALL,
     Activity,
     Counted,
     Raised,
@@ -47,6 +49,8 @@ _START = (
     "from materialize.building.workers.child import serve; serve(**settings)"
 )
 POLL_SECONDS = 0.1
+# How long a child gets to end by itself.
+_GRACE_SECONDS = 5
 _lifelines: weakref.WeakSet[Connection] = weakref.WeakSet()
 
 
@@ -87,6 +91,7 @@ class Process:
         self._told = set() if told is None else told
         # What the child has reported so far, if it is a stream's builder.
         self.samples_made = 0
+        self._is_busy, self._end_by = False, 0.0
         self._activity = tempfile.TemporaryFile()  # noqa: SIM115
         self.connection, child_connection = multiprocessing.Pipe()
         child_lifeline, self._lifeline = multiprocessing.Pipe(duplex=False)
@@ -124,6 +129,7 @@ class Process:
 
     def start(self, function: Callable[..., Any], *args: Any) -> None:
         """Has the child begin `function(*args)`. Both must pickle by the standard rules."""
+        self._is_busy = True
         # If the child has died, `poll` says how.
         with contextlib.suppress(ConnectionError):
             self.connection.send((function, args))
@@ -150,6 +156,8 @@ class Process:
     def _handle(
         self, message: Returned | Raised | Warned | Counted | logging.LogRecord
     ) -> Returned | None:
+        if isinstance(message, Returned | Raised):
+            self._is_busy = False
         if isinstance(message, Returned):
             return message
         if isinstance(message, Raised):
@@ -179,12 +187,26 @@ class Process:
     def wait(self) -> None:
         self._child.wait()
 
+    def ask_to_end(self) -> None:
+        """Lets the child clean up as any Python program does, such as its temporary files."""
+        if not self.connection.closed:
+            self._end_by = time.monotonic() + _GRACE_SECONDS
+            self.connection.close()
+            if self._is_busy:
+                self._child.send_signal(END_CALL)
+
     def close(self) -> None:
-        if not self._lifeline.closed:
+        if self._lifeline.closed:
+            return
+        try:
+            self.ask_to_end()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._child.wait(max(self._end_by - time.monotonic(), 0))
+        finally:
             self.kill()
             self.wait()
-            for end in (self._lifeline, self.connection, self._activity):
-                end.close()
+            self._lifeline.close()
+            self._activity.close()
 
 
 def with_cause(error: BaseException, trace: str) -> BaseException:

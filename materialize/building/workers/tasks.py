@@ -1,6 +1,6 @@
 """A task is a range of items to draw into the journal. This is what a worker does with one."""
 
-import pickle
+import atexit
 import threading
 import time
 from typing import Literal, NamedTuple
@@ -9,9 +9,9 @@ from materialize.building.checks.comparing import DecodedSample
 from materialize.building.workers.child import trace_of_cause
 from materialize.building.workers.committer import Journal
 from materialize.building.workers.drawing import Producer
-from materialize.errors import MaterializeError, SourceError
+from materialize.errors import MaterializeError
 from materialize.keys.scope import ReadScope
-from materialize.sources.recipe import Recipe
+from materialize.sources.shipping import load_recipe
 
 
 class Job(NamedTuple):
@@ -61,28 +61,33 @@ _producers: dict[str, Producer] = {}
 _one_task = threading.Lock()
 
 
-def load_recipe(payload: bytes) -> Recipe:
-    try:
-        recipe: Recipe = pickle.loads(payload)
-    except Exception as error:
-        raise SourceError(
-            f"A worker could not load the source: {error!r}. Make its modules importable where "
-            "the workers run, or pass workers=1."
-        ) from error
-    return recipe
-
-
 def producer_of(job: Job, restart: bool = False) -> Producer:
     """This process's copy of the source, which is started if need be."""
     if restart or job.run not in _producers:
-        while _producers:
-            _producers.popitem()[1].source.close()
+        close_producer()
         _producers[job.run] = Producer(load_recipe(job.payload), job.journal, job.scope)
     return _producers[job.run]
 
 
+@atexit.register
+def close_producer() -> None:
+    """Lets a generator that is under way run its `finally` blocks."""
+    while _producers:
+        _producers.popitem()[1].source.close()
+
+
 def _has_rehearsed(job: Job, task: Task) -> bool:
     return job.run in _producers and task.items.start in _producers[job.run].rehearsed
+
+
+def _rehearse(producer: Producer, task: Task) -> tuple[DecodedSample, ...]:
+    try:
+        return producer.rehearse(task.items)
+    finally:
+        # A half-drawn input may hold a lock that another copy needs, so it cannot wait for its
+        # task. It is drawn again by a new copy, which this one's side effects have not reached.
+        if producer.source.adapter.lazy:
+            close_producer()
 
 
 def run_task(job: Job, task: Task) -> Outcome:
@@ -91,7 +96,7 @@ def run_task(job: Job, task: Task) -> Outcome:
         try:
             producer = producer_of(job, task.restart and not _has_rehearsed(job, task))
             if task.rehearsal:
-                return Outcome(task, 0, 0, samples=producer.rehearse(task.items))
+                return Outcome(task, 0, 0, samples=_rehearse(producer, task))
         except (MaterializeError, OSError) as error:
             return Outcome(task, 0, 0, Failure(error, trace_of_cause(error)))
         started, failure = time.monotonic(), None

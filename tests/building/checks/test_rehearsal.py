@@ -306,9 +306,3 @@ def test_a_stream_keeps_the_trainers_settings(tmp_path, source, three_digits):
         assert live.wait()[0][1] == 0.143
     with stream(source, 4, tmp_path / "child", workers=1, worker_setup=set_three_digits) as live:
         assert live.wait()[0][1] == 0.143
-
-
-def test_a_stream_whose_first_sample_is_slow_is_rehearsed_later(path, three_digits, monkeypatch):
-    monkeypatch.setattr("materialize.streaming.background._REHEARSAL_SECONDS", 0)
-    with pytest.warns(MaterializeWarning, match="in a thread"), stream(thirds, 4, path) as live:
-        assert live.wait()[0][1] == 0.143

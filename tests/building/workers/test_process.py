@@ -1,17 +1,21 @@
 """A build's own processes, wherever the build runs and however it ends."""
 
+import gc
 import logging
 import os
 import signal
 import subprocess
 import sys
+import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import joblib
+import numpy as np
 import psutil
 import pytest
 
-from materialize import SourceError, build, indexed
+from materialize import SourceError, build, for_each, indexed, stream
 from tests.support.helpers import Log, all_gone, run_python, running_python, wait_for, write_script
 
 SQUARES = indexed(lambda i: i * i)
@@ -139,3 +143,23 @@ def test_log_records_reach_the_callers_handlers_at_the_callers_levels(path, capl
         build(indexed(sample), 6, path, workers=2)
     from_workers = [r for r in caplog.records if r.process != os.getpid()]
     assert {record.getMessage() for record in from_workers} == {f"read {i}" for i in range(6)}
+
+
+@pytest.mark.parametrize("call", ["build", "for_each", "stream"])
+def test_workers_clean_up_before_they_end(path, tmp_path, call):
+    scratch = tmp_path / "scratch"
+    scratch.mkdir()
+
+    def crops(*_):
+        with tempfile.TemporaryDirectory(dir=scratch):
+            while True:
+                time.sleep(0.01)
+                yield np.random.rand()
+
+    if call == "stream":
+        stream(crops, 20, path, independent=True, workers=2).wait()
+    else:
+        source = for_each([1, 2], crops) if call == "for_each" else crops
+        build(source, 20, path, independent=call == "build", workers=2)
+    gc.collect()
+    assert list(scratch.iterdir()) == []
