@@ -13,7 +13,7 @@ from materialize.building.request import make_request
 from materialize.cache import Cache, mark_used
 from materialize.sampling.options import Fields, PadTo, PadValue, Shuffle, read_options
 from materialize.storage.manifest import Format
-from materialize.storage.stores import PathLike, open_store
+from materialize.storage.places import PathLike, open_store
 
 if TYPE_CHECKING:
     import tensorflow as tf

@@ -23,14 +23,14 @@ from materialize.building.run import Run
 from materialize.building.shares import with_share
 from materialize.building.stopping import check_stop
 from materialize.errors import CorruptCacheError, each_warning_once
+from materialize.storage.files import NotWritableError
 from materialize.storage.folder import Folder
 from materialize.storage.manifest import MANIFEST, Manifest
-from materialize.storage.permissions import NotWritableError
+from materialize.storage.places import open_store
 from materialize.storage.publish import begin, publish, tidy
 from materialize.storage.rewrite import rewritten
-from materialize.storage.stores import Store, open_store
-from materialize.storage.transfer import send_shards
-from materialize.storage.workspace import deliver, workspace
+from materialize.storage.stores import Store
+from materialize.storage.transfer import deliver, send_shards, workspace
 
 
 def plan_for(request: Request, store: Store) -> Hit | Work:

@@ -4,8 +4,7 @@ import contextlib
 import threading
 
 from materialize.storage.folder import Folder
-from materialize.storage.listing import Snapshot, State
-from materialize.storage.status import status_of, write_status
+from materialize.storage.status import Snapshot, State, status_of, write_status
 
 _BEAT_SECONDS = 1
 

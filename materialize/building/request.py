@@ -23,8 +23,8 @@ from materialize.sources.kinds import Kind, core_of, kind_of, name_of, wants_rng
 from materialize.sources.recipe import Recipe
 from materialize.storage.folder import Folder
 from materialize.storage.manifest import read_manifest
+from materialize.storage.places import PathLike, default_root, open_store
 from materialize.storage.records import Inputs, Part, share_of
-from materialize.storage.stores import PathLike, default_root, open_store
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from materialize.cache.cache import Cache
 from materialize.cache.local_copy import local_copy
 from materialize.cache.stored import inspected_manifest, mark_used, refuse_part
 from materialize.cache.untraced import untraced
-from materialize.storage.stores import PathLike, open_store
+from materialize.storage.places import PathLike, open_store
 from materialize.storage.verify import damage_error, evident_damage
 
 

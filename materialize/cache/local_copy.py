@@ -7,11 +7,11 @@ import msgspec
 
 from materialize.cache.stored import finished_manifest, mark_used, refuse_part
 from materialize.errors import CorruptCacheError, UsageError
-from materialize.storage.destination import refuse_other_cache, same_place
 from materialize.storage.folder import COPY_NOTE, DAMAGE_NOTE, Folder
 from materialize.storage.manifest import Manifest, readable_manifest
+from materialize.storage.places import PathLike, open_store, refuse_other_cache, same_place
 from materialize.storage.publish import tidy
-from materialize.storage.stores import LocalStore, PathLike, Store, open_store
+from materialize.storage.stores import LocalStore, Store
 from materialize.storage.transfer import transfer
 from materialize.storage.verify import evident_damage
 

@@ -9,7 +9,7 @@ from materialize.errors import CorruptCacheError
 from materialize.reading.arrays import ArrayReader
 from materialize.reading.arrays_files import files_for_many_reads
 from materialize.storage.block import Block, BlockReader, Span
-from materialize.storage.pins import Pin
+from materialize.storage.locks import Pin
 from materialize.storage.sizes import decoded_sample_bytes
 
 _Result = TypeVar("_Result")

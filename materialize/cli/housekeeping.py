@@ -13,7 +13,7 @@ from materialize.cli.values import age
 from materialize.errors import UsageError
 from materialize.maintenance import prune as pruning
 from materialize.maintenance.catalog import Entry, find_caches
-from materialize.storage.stores import default_root
+from materialize.storage.places import default_root
 from materialize.text import counted
 
 _HEADINGS = ("STATE", "SAMPLES", "SIZE", "FORMAT", "LAST USED", "SOURCE", "PATH")

@@ -15,7 +15,7 @@ from materialize.cli.config import find_config
 from materialize.cli.importing import Importer, suggestion
 from materialize.cli.values import codec_pairs, keyword, literal, sample_count
 from materialize.errors import UsageError
-from materialize.storage.stores import open_store
+from materialize.storage.places import open_store
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 

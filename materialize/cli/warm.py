@@ -18,7 +18,7 @@ from materialize.cli.reporting import Exit, note, report
 from materialize.cli.values import duration
 from materialize.errors import MaterializeError, UsageError
 from materialize.keys.code import short_hash
-from materialize.storage.stores import open_store
+from materialize.storage.places import open_store
 from materialize.text import counted
 
 

@@ -13,7 +13,7 @@ from materialize.building.planning.plan import Hit
 from materialize.building.request import make_request
 from materialize.cache import Cache
 from materialize.demo.crops import random_crops
-from materialize.storage.stores import open_store
+from materialize.storage.places import open_store
 
 _BATCH = 64
 _TIMED_DRAWS = 200

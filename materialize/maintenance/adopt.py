@@ -16,7 +16,7 @@ from materialize.schema.signature import parse_signature
 from materialize.schema.tree import Tree, flatten
 from materialize.sources.indexed import indexed
 from materialize.storage.manifest import Format
-from materialize.storage.stores import PathLike
+from materialize.storage.places import PathLike
 
 
 def adopt(

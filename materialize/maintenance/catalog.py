@@ -17,10 +17,10 @@ from materialize.storage.folder import (
     is_leftover,
     is_ours,
 )
+from materialize.storage.locks import is_pinned
 from materialize.storage.manifest import MANIFEST, Manifest, read_manifest
-from materialize.storage.packed_store import PackedStore
+from materialize.storage.packed import PackedStore
 from materialize.storage.packs import PACKS, REST
-from materialize.storage.pins import is_pinned
 from materialize.storage.verify import wrong_sizes
 
 State = Literal["finished", "refreshed", "unfinished", "building", "damaged", "unreadable"]

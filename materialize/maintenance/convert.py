@@ -11,13 +11,13 @@ from materialize.keys.code import short_hash
 from materialize.keys.key import Key
 from materialize.schema.codecs import lossy_ingredients, parse_codecs
 from materialize.schema.fields import Schema, codec_of_each_field
-from materialize.storage.destination import refuse_other_cache, same_place
 from materialize.storage.folder import as_folder
 from materialize.storage.manifest import Format, Manifest, read_manifest
+from materialize.storage.places import PathLike, open_store, refuse_other_cache, same_place
 from materialize.storage.publish import publish
 from materialize.storage.rewrite import check_changes, rewritten
-from materialize.storage.stores import PathLike, Store, open_store
-from materialize.storage.workspace import deliver, workspace
+from materialize.storage.stores import Store
+from materialize.storage.transfer import deliver, workspace
 
 _REMEDY = "Convert into a new or empty folder."
 _NO_CODEC = "none"

@@ -2,9 +2,9 @@
 
 from materialize.cache import finished_manifest, mark_used
 from materialize.errors import UsageError
-from materialize.storage.destination import refuse_other_cache, same_place
 from materialize.storage.manifest import Manifest, readable_manifest
-from materialize.storage.stores import PathLike, Store, open_store
+from materialize.storage.places import PathLike, open_store, refuse_other_cache, same_place
+from materialize.storage.stores import Store
 from materialize.storage.transfer import transfer
 
 

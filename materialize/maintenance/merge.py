@@ -14,16 +14,15 @@ from materialize.maintenance.parts import StoredPart, checked_parts, joined_inpu
 from materialize.schema.fields import Schema
 from materialize.schema.tree import Unstorable
 from materialize.storage.block import Block
-from materialize.storage.destination import refuse_other_cache, same_place
 from materialize.storage.folder import Folder
-from materialize.storage.listing import Snapshot, listing
 from materialize.storage.manifest import Manifest, readable_manifest
+from materialize.storage.places import PathLike, open_store, refuse_other_cache, same_place
 from materialize.storage.publish import publish
 from materialize.storage.shard import seal
-from materialize.storage.stores import PathLike, Store, open_store
+from materialize.storage.status import Snapshot, listing
+from materialize.storage.stores import Store
 from materialize.storage.table import cursor_of, item_at
-from materialize.storage.transfer import send_shards
-from materialize.storage.workspace import deliver, workspace
+from materialize.storage.transfer import deliver, send_shards, workspace
 
 
 def merge(parts: Iterable[PathLike], path: PathLike, *, overwrite: bool = False) -> Cache:

@@ -13,8 +13,9 @@ from materialize.cache.local_copy import open_for_python
 from materialize.errors import UsageError
 from materialize.keys.key import Key
 from materialize.storage.manifest import Manifest
+from materialize.storage.places import PathLike
 from materialize.storage.records import Inputs, Part
-from materialize.storage.stores import PathLike, Store
+from materialize.storage.stores import Store
 
 _NAMED_PARTS = 20
 

@@ -17,8 +17,9 @@ from materialize.storage.files import sync
 from materialize.storage.folder import as_folder
 from materialize.storage.locks import exclusive
 from materialize.storage.manifest import Manifest
+from materialize.storage.places import PathLike, open_store
 from materialize.storage.sizes import field_sizes
-from materialize.storage.stores import PathLike, Store, open_store
+from materialize.storage.stores import Store
 
 DESCRIPTION = "features.json"
 _SHARD_BYTES = 256 << 20

@@ -31,7 +31,7 @@ from materialize.sampling.views import Positions, checked_view
 from materialize.sampling.weights import Weights, checked_weights
 from materialize.schema.fields import Schema
 from materialize.storage.block import Span
-from materialize.storage.pins import Pin
+from materialize.storage.locks import Pin
 
 
 def element_spec(schema: Schema) -> Any:

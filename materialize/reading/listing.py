@@ -1,4 +1,4 @@
-"""Reads a build's latest listing inside the graph. storage/listing.py describes its words."""
+"""Reads a build's latest listing inside the graph. storage/status.py describes its words."""
 
 import re
 from typing import NamedTuple
@@ -9,9 +9,8 @@ from materialize.reading.rows import require
 from materialize.schema.fields import Schema
 from materialize.storage.block import CHUNK_FILE, SHARD_FILE
 from materialize.storage.folder import STATUS, Folder
-from materialize.storage.listing import SPAN_WORDS, schema_tag
 from materialize.storage.manifest import MANIFEST
-from materialize.storage.status import Builder
+from materialize.storage.status import SPAN_WORDS, Builder, schema_tag
 
 _HEADER_WORDS = 5
 

@@ -28,9 +28,9 @@ from materialize.sampling.live_order import draw_round, own_samples
 from materialize.sampling.options import ReadOptions
 from materialize.schema.fields import Schema
 from materialize.storage.block import CHUNK_FILE
+from materialize.storage.files import is_on_shared_storage
 from materialize.storage.folder import Folder
-from materialize.storage.mounts import is_on_shared_storage
-from materialize.storage.pins import FolderPin
+from materialize.storage.locks import FolderPin
 from materialize.storage.status import Builder
 
 # Each shard that a round opens costs over half a millisecond, which a large round spreads.

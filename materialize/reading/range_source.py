@@ -12,9 +12,8 @@ from materialize.reading.rows import reordered
 from materialize.reading.stages import Traced, fast_flat_map, fast_map
 from materialize.sampling.range_order import Cut, Ranges
 from materialize.storage.block import Span
-from materialize.storage.packed_store import packing_of
-from materialize.storage.packs import Packing
-from materialize.storage.stores import PACKS
+from materialize.storage.packed import packing_of
+from materialize.storage.packs import PACKS, Packing
 
 # Ranges that are shuffled together. Packs of a `for_each` cache need one for each row of a batch.
 _MIXED_RANGES = 8

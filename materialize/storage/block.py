@@ -12,7 +12,7 @@ from materialize.limits import MAX_SAMPLE_BYTES
 from materialize.schema.fields import Schema
 from materialize.schema.samples import Encoded
 from materialize.schema.values import decode
-from materialize.storage.base_store import Store
+from materialize.storage.stores import Store
 from materialize.storage.table import (
     AFTER,
     CHECK,

@@ -19,7 +19,7 @@ from materialize.schema.fields import Schema
 from materialize.schema.samples import Encoded
 from materialize.storage.block import Block, File, Span
 from materialize.storage.files import LINE, replacing, round_up
-from materialize.storage.local_store import LocalStore
+from materialize.storage.stores import LocalStore
 from materialize.storage.table import (
     AFTER,
     CHECK,

@@ -8,14 +8,16 @@ from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
 from materialize.errors import CorruptCacheError, UsageError
-from materialize.storage.base_store import Store
 from materialize.storage.block import CHUNK_FILE, SHARD_FILE
-from materialize.storage.files import TEMPORARY
-from materialize.storage.local_store import LocalStore
-from materialize.storage.locks import exclusive
+from materialize.storage.files import (
+    TEMPORARY,
+    check_replaceable,
+    check_writable,
+    make_shared_folder,
+)
+from materialize.storage.locks import exclusive, is_pinned
 from materialize.storage.manifest import MANIFEST, Manifest, read_manifest
-from materialize.storage.permissions import check_replaceable, check_writable, make_shared_folder
-from materialize.storage.pins import is_pinned
+from materialize.storage.stores import LocalStore, Store
 
 JOURNAL = "materialize.journal"
 LOCK = "materialize.lock"

@@ -1,18 +1,31 @@
-"""The writers' lock. It is an `flock`, which dies with its process."""
+"""The writers' lock, and the readers' pins, which keep files in place.
+
+Both are locks that die with their process. A pin never waits, and a file system without locks
+does without pins.
+"""
 
 import contextlib
+import ctypes
 import errno
 import fcntl
+import functools
+import itertools
+import mmap
 import os
+import struct
+import sys
 import time
 import weakref
+import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
-from materialize.storage.files import is_gone
-from materialize.storage.permissions import (
+from materialize.storage.block import Span
+from materialize.storage.files import (
     check_writable,
+    is_gone,
+    is_on_stacked_storage,
     is_refusal,
     make_folder,
     not_writable,
@@ -106,3 +119,147 @@ def _is_still_at(file: IO[bytes], path: Path) -> bool:
         if is_gone(error):
             return False
         raise
+
+
+_libc = ctypes.CDLL(None)
+_libc.mmap.restype = ctypes.c_void_p
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_MAP_FAILED = ctypes.c_void_p(-1).value
+# A process may have only 1,024 descriptors. Past the first number, only folders get one.
+_MOST_OPEN_TABLES, _MOST_OPEN_LOCKS = 128, 384
+# Linux's `struct flock`: the kind, whence, start, length and process.
+_RANGE_LOCK = struct.Struct("hhqqi4x")
+_RANGE_BYTES = 1 << 30
+
+
+class Pin:
+    """While this lives, extending or pruning the cache leaves the files of these spans in place.
+
+    Extending rewrites the last shard under a new name, and a dataset opens its files by name for
+    every iteration.
+    """
+
+    def __init__(self, spans: list[Span]) -> None:
+        # The last shards come first, so that they get the locks that every release sees.
+        tables = dict.fromkeys(Path(span.url(span.block.table)) for span in reversed(spans))
+        is_stacked = functools.cache(is_on_stacked_storage)
+        self._locks = []
+        for table in tables:
+            with contextlib.suppress(OSError):
+                self._locks.append(_locked(table, is_stacked(table.parent)))
+
+
+class _MappedLock:
+    """A shared lock that takes no file descriptor.
+
+    A lock lasts as long as its open file, and a mapping keeps that open after `close`. Python's own
+    mmap would keep a descriptor too.
+    """
+
+    def __init__(self, descriptor: int) -> None:
+        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        address = _libc.mmap(None, 1, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
+        if address == _MAP_FAILED:
+            raise OSError("The file cannot be mapped.")
+        weakref.finalize(self, _libc.munmap, address, 1)
+
+
+class _OpenLock:
+    """A shared lock on a file or a folder, which keeps a descriptor."""
+
+    def __init__(self, path: Path) -> None:
+        self.descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self.descriptor)
+        fcntl.flock(self.descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        _open_locks.add(self)
+
+
+class _Mark:
+    """Stands for a lock on a file: a lock on one byte of its folder, in the range of its name.
+
+    All the marks in a folder share one descriptor. Release 0.2 sees only the lock on the folder.
+    """
+
+    def __init__(self, path: Path) -> None:
+        identity = _identity(path.parent)
+        folder = _locks.get(identity)
+        if folder is None and len(_open_locks) >= _MOST_OPEN_LOCKS:
+            raise OSError("No descriptor can be spared.")
+        folder = _locks.setdefault(identity, folder or _OpenLock(path.parent))
+        # A byte of its own, so that the end of an earlier mark cannot undo this one.
+        byte = _range_of(path) + next(_mark_numbers) % _RANGE_BYTES
+        _set_byte(folder, byte, fcntl.F_RDLCK, os.getpid())
+        weakref.finalize(self, _set_byte, folder, byte, fcntl.F_UNLCK, os.getpid()).atexit = False
+
+
+# All the pins of a file share one lock, since mappings are limited too.
+_locks: weakref.WeakValueDictionary[tuple[object, ...], Any] = weakref.WeakValueDictionary()
+_open_locks: weakref.WeakSet[_OpenLock] = weakref.WeakSet()
+_mark_numbers = itertools.count()
+
+
+def _locked(path: Path, is_stacked: bool) -> object:
+    identity = _identity(path)
+    return _locks.setdefault(identity, _locks.get(identity) or _new_lock(path, is_stacked))
+
+
+def _new_lock(path: Path, is_stacked: bool) -> object:
+    if not is_stacked:
+        with path.open("rb") as file:
+            return _MappedLock(file.fileno())
+    # On overlayfs, a mapping keeps open the file underneath, and not the one that is locked.
+    return _OpenLock(path) if len(_open_locks) < _MOST_OPEN_TABLES else _Mark(path)
+
+
+def _identity(path: Path) -> tuple[object, ...]:
+    """A mark holds for one name of a file, and only for as long as the process that set it says."""
+    stat = path.stat()
+    return os.getpid(), path, stat.st_dev, stat.st_ino
+
+
+def _range_of(path: Path) -> int:
+    return zlib.crc32(os.fsencode(path.name)) * _RANGE_BYTES
+
+
+def _set_byte(folder: _OpenLock, byte: int, kind: int, owner: int) -> None:
+    # A forked process shares its parent's locks, and must not release them.
+    if os.getpid() == owner:
+        request = _RANGE_LOCK.pack(kind, os.SEEK_SET, byte, 1, 0)
+        fcntl.fcntl(folder.descriptor, fcntl.F_OFD_SETLK, request)
+
+
+def _is_marked(path: Path) -> bool:
+    if sys.platform != "linux":
+        return False
+    request = _RANGE_LOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, _range_of(path), _RANGE_BYTES, 0)
+    descriptor = os.open(path.parent, os.O_RDONLY)
+    try:
+        kind, *_ = _RANGE_LOCK.unpack(fcntl.fcntl(descriptor, fcntl.F_OFD_GETLK, request))
+    finally:
+        os.close(descriptor)
+    return bool(kind != fcntl.F_UNLCK)
+
+
+class FolderPin:
+    """While this lives, `prune` leaves the cache alone. Its builder may still replace any file."""
+
+    def __init__(self, folder: Path) -> None:
+        with contextlib.suppress(OSError):
+            self._lock = _OpenLock(folder)
+
+
+def is_pinned(path: Path) -> bool:
+    """Whether any process holds a lock on this file or folder."""
+    # NFS gives an exclusive lock only on a file that is open for writing. A local disk gives it on
+    # any, such as a folder or another user's file.
+    mode = os.O_RDWR if path.is_file() and os.access(path, os.W_OK) else os.O_RDONLY
+    try:
+        descriptor = os.open(path, mode)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        finally:
+            os.close(descriptor)
+        return _is_marked(path)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)

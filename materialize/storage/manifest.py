@@ -7,10 +7,10 @@ import msgspec
 from materialize.errors import CorruptCacheError
 from materialize.limits import MAX_FILE_BYTES, MAX_MANIFEST_BYTES, MAX_SAMPLES, MAX_SHARD_ROWS
 from materialize.schema.fields import Schema
-from materialize.storage.base_store import Store
 from materialize.storage.block import Block, Count, File, Span, cut
 from materialize.storage.envelope import unwrapped, wrap
 from materialize.storage.records import Inputs, Part, Skip
+from materialize.storage.stores import Store
 from materialize.storage.table import cursor_of
 
 MANIFEST = "materialize.json"
@@ -46,7 +46,7 @@ class Manifest(msgspec.Struct, frozen=True):
     opening: int | None = None
     # In a draft, the samples that the build was asked for.
     target: Count | None = None
-    # The shards again, as the text that a running graph reads (see storage.listing).
+    # The shards again, as the text that a running graph reads (see storage.status).
     listing: str = ""
     # Parts of the ingredients, by which a change is named more exactly.
     details: dict[str, str] = {}

@@ -8,11 +8,11 @@ import contextlib
 import io
 
 from materialize.errors import CorruptCacheError
-from materialize.storage.base_store import Store
 from materialize.storage.folder import DAMAGE_NOTE, JOURNAL, LOCK, Folder, as_folder, is_leftover
 from materialize.storage.manifest import MANIFEST, Manifest, read_manifest, readable_manifest
-from materialize.storage.packed_store import PackedStore
-from materialize.storage.staging import empty, remove_if_empty, staging_folder
+from materialize.storage.packed import PackedStore
+from materialize.storage.places import empty, remove_if_empty, staging_folder
+from materialize.storage.stores import Store
 
 
 def put_manifest(store: Store, manifest: Manifest) -> None:

@@ -15,13 +15,12 @@ from materialize.schema.codecs import codec_named
 from materialize.schema.fields import Field, Schema
 from materialize.schema.tree import Unstorable
 from materialize.schema.values import StoredValue, decode, encode_value
-from materialize.storage.base_store import Store
 from materialize.storage.block import Block, BlockReader, File, RowGroup, Span
 from materialize.storage.files import temporary_name
-from materialize.storage.listing import Snapshot, listing
-from materialize.storage.local_store import LocalStore
 from materialize.storage.manifest import Format, Manifest
 from materialize.storage.shard import seal
+from materialize.storage.status import Snapshot, listing
+from materialize.storage.stores import LocalStore, Store
 from materialize.storage.table import (
     AFTER,
     CHECK,

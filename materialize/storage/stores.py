@@ -1,98 +1,296 @@
-"""Opens the store that a path or URL names. Other folders import the kinds of store from here."""
+"""Stores of bytes: a local folder, one of TensorFlow's file systems, or one of fsspec's.
 
+A store knows nothing of caches. `places.py` opens the one that a path names.
+"""
+
+import collections
 import contextlib
-import errno
 import os
-import stat
+import re
+import shutil
+import threading
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from concurrent.futures import Future, wait
 from pathlib import Path
+from typing import IO, Any, Protocol, TypeVar
 
-import platformdirs
-
-from materialize.errors import UsageError
-from materialize.storage.base_store import Store
-from materialize.storage.fsspec_store import FsspecStore
-from materialize.storage.local_store import LocalStore
-from materialize.storage.packed_store import PackedStore
-from materialize.storage.packs import PACKS
-from materialize.storage.tf_store import WHOLE_OBJECT_BUFFER, TensorFlowStore
-
-__all__ = [
-    "PACKS",
-    "WHOLE_OBJECT_BUFFER",
-    "FsspecStore",
-    "LocalStore",
-    "PathLike",
-    "Store",
-    "TensorFlowStore",
-    "default_root",
-    "open_store",
-]
-
-PathLike = str | os.PathLike[str]
+from materialize.errors import MaterializeError, UsageError
+from materialize.storage.files import COPY_BYTES, is_gone, replacing, temporary_name, unless_gone
 
 
-def open_store(path: PathLike, *, for_copy: bool = False) -> Store:
-    """Opens a folder or URL. Only a copy goes through fsspec, which a graph cannot use."""
-    text = os.fspath(path) if isinstance(path, os.PathLike) else path
-    if not isinstance(text, str) or not text or "\0" in text:
-        raise UsageError(f"path must be the name of a folder, got {path!r}.")
-    text = text.removeprefix("file://").removeprefix("local://")
-    if "://" in text:
-        url = text.rstrip("/")
-        _check_utf8(url)
-        # TensorFlow reads Google's store itself, with no driver to install.
-        if url.startswith(("gs://", "gcs://")):
-            return PackedStore(TensorFlowStore("gs://" + url.split("://", 1)[1]))
-        return FsspecStore(url) if for_copy and url[:4] != "ram:" else TensorFlowStore(url)
-    if text.startswith(("gs:/", "s3:/", "ram:/")):
-        raise UsageError(
-            f"{text!r} looks like a URL that lost a slash, as it does in pathlib. "
-            f"Pass it as a str: {text.replace(':/', '://', 1)!r}."
-        )
-    folder = _absolute(text)
-    if not for_copy:
-        _check_utf8(str(folder))
-    _check_could_be_folder(folder)
-    # A bucket that is mounted, or that another tool has copied.
-    is_mirror = os.path.isdir(folder / PACKS)
-    return PackedStore(LocalStore(folder)) if is_mirror else LocalStore(folder)
+class Store(Protocol):
+    """A flat folder. Every failure is an `OSError`."""
+
+    url: str
+    # Whether its files lie whole in a folder of this machine, where they can be mapped and locked.
+    is_local: bool
+
+    @property
+    def identity(self) -> str:
+        """The same for every way to spell this place."""
+
+    def sizes(self) -> Mapping[str, int]:
+        """The size of each entry, by name. A folder that does not exist is empty.
+
+        The names cost one listing. In a bucket, each size that is looked up costs a request.
+        """
+
+    def open(self, name: str) -> contextlib.AbstractContextManager[IO[bytes]]: ...
+
+    def put(self, name: str, content: IO[bytes]) -> None:
+        """Writes a file, which appears whole or not at all."""
+
+    def remove(self, name: str) -> None: ...
 
 
-def _absolute(text: str) -> Path:
-    """Leaves no `..`: TensorFlow cancels it against the name before it, even that of a link."""
-    parts = Path(text).expanduser().absolute().parts
-    if ".." not in parts:
-        return Path(*parts)
-    after_last = len(parts) - parts[::-1].index("..")
-    return Path(os.path.realpath(Path(*parts[:after_last])), *parts[after_last:])
+class ObjectStore(Store, Protocol):
+    """A store that can hold packs, which are read whole and lie in a folder of their own."""
+
+    def read(self, name: str) -> bytes: ...
+
+    def subfolder(self, name: str) -> "ObjectStore": ...
 
 
-def _check_utf8(path: str) -> None:
-    with contextlib.suppress(UnicodeError):
-        if os.fsencode(path) == path.encode():
-            return
-    raise UsageError(
-        f"The path {path!a} is not UTF-8, so TensorFlow cannot open it. "
-        "Rename the folder, or give a link to it that has a plain name."
-    )
+class LazySizes(Mapping[str, int]):
+    def __init__(self, names: Iterable[str], size_of: Callable[[str], int]) -> None:
+        self._names, self._size_of = dict.fromkeys(names), size_of
+
+    def __getitem__(self, name: str) -> int:
+        if name in self._names:
+            # It may have been deleted since it was listed.
+            with contextlib.suppress(FileNotFoundError):
+                return self._size_of(name)
+        raise KeyError(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
 
 
-def _check_could_be_folder(folder: Path) -> None:
-    try:
-        is_folder = stat.S_ISDIR(folder.stat().st_mode)
-    except NotADirectoryError:
-        is_folder = False
-    except OSError as error:
-        if error.errno in (errno.ELOOP, errno.ENAMETOOLONG):
+# NFS and FUSE rename a file that is deleted while it is open, and remove it once it is closed.
+_DELETED_BUT_OPEN = re.compile(r"\.(nfs|fuse_hidden)[0-9a-fA-F]+")
+
+
+class LocalStore:
+    is_local = True
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.url = str(path)
+
+    @property
+    def identity(self) -> str:
+        return os.path.realpath(self.path)
+
+    def subfolder(self, name: str) -> "LocalStore":
+        return LocalStore(self.path / name)
+
+    def sizes(self) -> dict[str, int]:
+        sizes = {}
+        with unless_gone():
+            for name in os.listdir(self.path):
+                if _DELETED_BUT_OPEN.fullmatch(name):
+                    continue
+                try:
+                    sizes[name] = (self.path / name).stat().st_size
+                except OSError as error:
+                    if not is_gone(error):
+                        raise
+        return sizes
+
+    def open(self, name: str) -> IO[bytes]:
+        return (self.path / name).open("rb")
+
+    def read(self, name: str) -> bytes:
+        return (self.path / name).read_bytes()
+
+    def put(self, name: str, content: IO[bytes]) -> None:
+        with replacing(self.path / name) as file:
+            shutil.copyfileobj(content, file, COPY_BYTES)
+
+    def remove(self, name: str) -> None:
+        with unless_gone():
+            (self.path / name).unlink()
+
+
+# TensorFlow's gs:// client zeroes and fills a block of up to 512 MiB for any smaller read. A larger
+# one goes straight to the caller's buffer, of which only the part that the object fills is touched.
+WHOLE_OBJECT_BUFFER = 513 << 20
+# Up to this size, an object is held in memory and written under its own name.
+_DIRECT_WRITE_BYTES = 32 << 20
+
+
+class TensorFlowStore:
+    is_local = False
+
+    def __init__(self, url: str) -> None:
+        self.url = self.identity = url
+
+    @contextlib.contextmanager
+    def _gfile(self) -> Iterator[Any]:
+        import tensorflow as tf
+
+        try:
+            yield tf.io.gfile
+        except tf.errors.NotFoundError as error:
+            raise FileNotFoundError(error.message) from error
+        except tf.errors.UnimplementedError as error:
             raise UsageError(
-                f"{folder} cannot be used: {error.strerror}. Give another path."
-            ) from None
-        # It does not exist yet, or whatever opens it will say what is wrong.
-        return
-    if not is_folder:
-        raise UsageError(f"{folder} is a file, or lies under one. Give a cache's own folder.")
+                f"TensorFlow cannot read {self.url}. Use a local folder, and move the cache "
+                "to or from that store with `materialize copy`."
+            ) from error
+        except (tf.errors.PermissionDeniedError, tf.errors.UnauthenticatedError) as error:
+            raise PermissionError(
+                f"This account may not do that at {self.url}. To read a cache it needs to get and "
+                f"list objects, and to write one, to create and delete them too. {error.message}"
+            ) from error
+        except tf.errors.OpError as error:
+            raise OSError(error.message) from error
+
+    def subfolder(self, name: str) -> "TensorFlowStore":
+        return TensorFlowStore(f"{self.url}/{name}")
+
+    def sizes(self) -> Mapping[str, int]:
+        # gfile.listdir takes a request that is refused, or that fails, for a missing folder.
+        from tensorflow.python.lib.io._pywrap_file_io import GetChildren
+
+        with contextlib.suppress(FileNotFoundError), self._gfile():
+            return LazySizes((name.strip("/") for name in GetChildren(self.url)), self._size)
+        return {}
+
+    def _size(self, name: str) -> int:
+        with self._gfile() as gfile:
+            return int(gfile.stat(f"{self.url}/{name}").length)
+
+    @contextlib.contextmanager
+    def open(self, name: str) -> Iterator[IO[bytes]]:
+        with self._gfile() as gfile, gfile.GFile(f"{self.url}/{name}", "rb") as file:
+            yield file
+
+    def read(self, name: str) -> bytes:
+        """A whole object, in one request."""
+        from tensorflow.python.lib.io._pywrap_file_io import BufferedInputStream
+
+        with self._gfile():
+            stream = BufferedInputStream(f"{self.url}/{name}", WHOLE_OBJECT_BUFFER)
+            parts = [stream.read(WHOLE_OBJECT_BUFFER)]
+            while len(parts[-1]) == WHOLE_OBJECT_BUFFER:
+                parts.append(stream.read(WHOLE_OBJECT_BUFFER))
+        return b"".join(parts)
+
+    def put(self, name: str, content: IO[bytes]) -> None:
+        # A bucket has no folders, and asking for one needs a permission on the bucket itself.
+        is_bucket = self.url.startswith("gs://")
+        head, url = content.read(_DIRECT_WRITE_BYTES), f"{self.url}/{name}"
+        following = content.read(1)
+        # An object appears only when it is closed. But it is closed after an error too, so one
+        # whose content could still fail to come goes under another name first.
+        written = url if is_bucket and not following else f"{self.url}/{temporary_name()}"
+        with self._gfile() as gfile:
+            if not is_bucket:
+                gfile.makedirs(self.url)
+            with gfile.GFile(written, "wb") as file:
+                file.write(head + following)
+                shutil.copyfileobj(content, file, COPY_BYTES)
+            if written != url:
+                gfile.rename(written, url, overwrite=True)
+
+    def remove(self, name: str) -> None:
+        with self._gfile() as gfile:
+            gfile.remove(f"{self.url}/{name}")
 
 
-def default_root() -> Path:
-    root = os.environ.get("MATERIALIZE_CACHE_DIR") or platformdirs.user_cache_dir("materialize")
-    return _absolute(root)
+class FsspecStore:
+    is_local = False
+
+    def __init__(self, url: str) -> None:
+        self.url = self.identity = url
+        try:
+            import fsspec.core
+
+            self._files, self._root = fsspec.core.url_to_fs(url, use_listings_cache=False)
+        except (ImportError, ValueError) as error:
+            raise UsageError(
+                f"Cannot reach {url}: {error}. Install fsspec and that store's driver, such as "
+                "s3fs or gcsfs."
+            ) from error
+
+    @contextlib.contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, MaterializeError):
+            raise
+        except Exception as error:  # Each driver has its own, for credentials and connections.
+            raise OSError(f"{self.url}: {error}") from error
+
+    def sizes(self) -> dict[str, int]:
+        with contextlib.suppress(FileNotFoundError), self._errors():
+            entries = self._files.ls(self._root, detail=True)
+            sizes = {entry["name"].rsplit("/", 1)[-1]: entry["size"] for entry in entries}
+            return {name: size for name, size in sizes.items() if name}
+        return {}
+
+    @contextlib.contextmanager
+    def open(self, name: str) -> Iterator[IO[bytes]]:
+        with self._errors(), self._files.open(f"{self._root}/{name}", "rb") as file:
+            yield file
+
+    def put(self, name: str, content: IO[bytes]) -> None:
+        # A path from the root has real folders. In a bucket, this could make the bucket itself.
+        if self._root.startswith("/"):
+            with self._errors():
+                self._files.makedirs(self._root, exist_ok=True)
+        # Closing a file commits what it has, even after an error; a transaction does not.
+        with (
+            self._errors(),
+            self._files.transaction,
+            self._files.open(f"{self._root}/{name}", "wb") as file,
+        ):
+            shutil.copyfileobj(content, file, COPY_BYTES)
+
+    def remove(self, name: str) -> None:
+        with self._errors():
+            self._files.rm_file(f"{self._root}/{name}")
+
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+
+_AT_ONCE = 16
+
+
+def in_threads(
+    work: Callable[[_Item], _Result], items: Iterable[_Item]
+) -> Generator[_Result, None, None]:
+    """Like `map`. It takes only a few items ahead, so memory stays bounded."""
+    running: collections.deque[Future[_Result]] = collections.deque()
+    try:
+        for item in items:
+            running.append(_started(work, item))
+            if len(running) == _AT_ONCE:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
+    finally:
+        # After an error, nothing may go on writing.
+        wait(running)
+
+
+def _started(work: Callable[[_Item], _Result], item: _Item) -> Future[_Result]:
+    future: Future[_Result] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work(item))
+        except BaseException as error:
+            future.set_exception(error)
+
+    # Not an executor, which refuses work once the interpreter has begun to exit.
+    threading.Thread(target=run, daemon=True).start()
+    return future

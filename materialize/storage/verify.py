@@ -5,12 +5,12 @@ from pathlib import Path
 
 from materialize.errors import CorruptCacheError
 from materialize.schema.fields import Schema
-from materialize.storage.base_store import Store
 from materialize.storage.block import REMEDY, Block, BlockReader, RowGroup, Span
 from materialize.storage.chunk import write_chunk
 from materialize.storage.files import checksum
 from materialize.storage.manifest import Manifest
-from materialize.storage.packed_store import DamagedObjectError, PackedStore
+from materialize.storage.packed import DamagedObjectError, PackedStore
+from materialize.storage.stores import Store
 from materialize.storage.table import AFTER
 
 # Up to this size, reading everything costs less than a millisecond or two.

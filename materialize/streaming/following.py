@@ -9,8 +9,9 @@ from materialize.errors import CacheNotFoundError, SourceError, UsageError, warn
 from materialize.limits import whole_number
 from materialize.sampling.options import Fields, PadTo, PadValue, ReadOptions, read_options
 from materialize.storage.folder import Folder
+from materialize.storage.places import PathLike, open_store
 from materialize.storage.status import Builder, Status, read_status
-from materialize.storage.stores import LocalStore, PathLike, open_store
+from materialize.storage.stores import LocalStore
 from materialize.text import counted
 
 if TYPE_CHECKING:

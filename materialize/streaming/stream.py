@@ -21,8 +21,8 @@ from materialize.sampling.options import Fields, PadTo, PadValue
 from materialize.storage.block import cut
 from materialize.storage.folder import refuse_foreign
 from materialize.storage.manifest import Format, Manifest
+from materialize.storage.places import PathLike
 from materialize.storage.status import Status, overrule_status, read_status
-from materialize.storage.stores import PathLike
 from materialize.streaming import background
 from materialize.streaming.following import (
     OWN_BUILDER,

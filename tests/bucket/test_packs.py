@@ -11,7 +11,8 @@ from materialize import CorruptCacheError, build, concat, for_each, load
 from materialize.maintenance.copy import copy
 from materialize.maintenance.prune import prune
 from materialize.storage.manifest import MANIFEST
-from materialize.storage.stores import PACKS, LocalStore
+from materialize.storage.packs import PACKS
+from materialize.storage.stores import LocalStore
 from tests.cache.samples import COUNT, expected, ids_of, sample
 from tests.support import cohort
 from tests.support.caches import batches, counted, store, unbatched

@@ -12,8 +12,8 @@ from materialize import MaterializeError, build, concat, follow, indexed, stream
 from materialize.maintenance.tfrecord import export_tfrecord
 from materialize.reading import codecs as graph_codecs
 from materialize.storage.manifest import read_manifest
+from materialize.storage.places import open_store
 from materialize.storage.sizes import decoded_sample_bytes, field_sizes
-from materialize.storage.stores import open_store
 from tests.codecs.samples import crop, photo
 from tests.codecs.support import HAS_ZSTD, ZSTD
 from tests.support.caches import READERS, graph_ops, served, unbatched

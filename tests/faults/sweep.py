@@ -21,9 +21,9 @@ import h5py
 from materialize import CacheNotFoundError, MaterializeError, load
 from materialize.storage.folder import JOURNAL
 from materialize.storage.manifest import MANIFEST, read_manifest
-from materialize.storage.packed_store import PackedStore
+from materialize.storage.packed import PackedStore
 from materialize.storage.packs import PACKS
-from materialize.storage.stores import open_store
+from materialize.storage.places import open_store
 from tests.faults.scenarios import WINDOW, make, scenarios
 from tests.support.helpers import contents, plain
 from tests.support.packs import objects, shrink_packs

@@ -20,7 +20,7 @@ from materialize.maintenance.copy import copy
 from materialize.schema.fields import DTYPES, numpy_dtype
 from materialize.storage import transfer
 from materialize.storage.manifest import read_manifest
-from materialize.storage.stores import open_store
+from materialize.storage.places import open_store
 from tests.support.helpers import plain
 from tests.support.packs import new_mirror, shrink_packs
 

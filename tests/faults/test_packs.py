@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from materialize import CorruptCacheError, MaterializeError, UsageError, build, indexed, load
 from materialize.limits import MAX_PACKS_OF_SHARD, MAX_SHARD_ROWS
 from materialize.maintenance.copy import copy
-from materialize.storage import pack_list, packs
+from materialize.storage import packs
 from materialize.storage.manifest import MANIFEST
 from materialize.storage.packs import PACKS
 from tests.faults.forging import fields_in, forge, mutated
@@ -215,12 +215,12 @@ def test_the_largest_claims_that_open_fail_at_the_first_read(mirror, tmp_path):
 def test_an_upload_keeps_to_the_limits(path, whole, tmp_path, monkeypatch):
     shrink_packs(monkeypatch.setattr, 100)
     monkeypatch.setattr(packs, "MAX_PACKS_OF_SHARD", 2)
-    monkeypatch.setattr(pack_list, "MAX_PACKS", 3)
+    monkeypatch.setattr(packs, "MAX_PACKS", 3)
     mirror = new_mirror(tmp_path / "mirror")
     with pytest.raises(UsageError, match="limit of 3 packs"):
         copy(path, mirror)
     assert not (mirror / MANIFEST).exists()
-    monkeypatch.setattr(pack_list, "MAX_PACKS", 4)
+    monkeypatch.setattr(packs, "MAX_PACKS", 4)
     copy(path, mirror)
     assert plain(list(load(mirror))) == whole
 

@@ -8,8 +8,8 @@ from materialize.maintenance.catalog import find_caches
 from materialize.maintenance.copy import copy
 from materialize.maintenance.prune import prune
 from materialize.storage.folder import JOURNAL, Folder
+from materialize.storage.locks import Pin
 from materialize.storage.manifest import MANIFEST, read_manifest
-from materialize.storage.pins import Pin
 from materialize.storage.publish import put_manifest
 
 DAY = 86400

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from materialize import load
 from materialize.maintenance.prune import prune
-from materialize.storage.pins import is_pinned
+from materialize.storage.locks import is_pinned
 from tests.support.caches import counted
 from tests.support.helpers import labels
 

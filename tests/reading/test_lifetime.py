@@ -9,8 +9,8 @@ import tensorflow as tf
 
 from materialize import follow, indexed, stream
 from materialize.maintenance.prune import prune
-from materialize.storage.mounts import is_on_stacked_storage
-from materialize.storage.pins import is_pinned
+from materialize.storage.files import is_on_stacked_storage
+from materialize.storage.locks import is_pinned
 from tests.support.caches import counted
 from tests.support.helpers import image_and_label, labels
 

@@ -8,7 +8,7 @@ from materialize.reading.fields import ServedFields
 from materialize.reading.single_samples import single_samples
 from materialize.sampling.options import read_options
 from materialize.storage.manifest import read_manifest
-from materialize.storage.stores import open_store
+from materialize.storage.places import open_store
 from tests.support.caches import graph_ops, store
 from tests.support.helpers import plain
 

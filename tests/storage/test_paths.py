@@ -7,7 +7,8 @@ import pytest
 from materialize import CacheNotFoundError, UsageError, build, load
 from materialize.maintenance.copy import copy
 from materialize.storage.manifest import read_manifest
-from materialize.storage.stores import FsspecStore, default_root, open_store
+from materialize.storage.places import default_root, open_store
+from materialize.storage.stores import FsspecStore
 from materialize.storage.transfer import transfer
 from tests.support.helpers import contents, counting, labels
 

@@ -3,7 +3,7 @@ import pytest
 from materialize import CorruptCacheError, build, load
 from materialize.storage.folder import DAMAGE_NOTE
 from materialize.storage.manifest import read_manifest
-from materialize.storage.stores import open_store
+from materialize.storage.places import open_store
 from materialize.storage.transfer import transfer
 from tests.support.helpers import counting, flip
 

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from materialize import follow, indexed, stream
 from materialize.reading import live
-from materialize.storage import mounts
+from materialize.storage import files
 from tests.support.caches import store
 from tests.support.helpers import image_and_label, labels, wait_for
 
@@ -20,7 +20,7 @@ def on_nfs(tmp_path, monkeypatch):
         f"host:/data {tmp_path} nfs4 rw 0 0\n"
         f"tmpfs {tmp_path}/my\\040disk tmpfs rw 0 0\n"
     )
-    monkeypatch.setattr(mounts, "MOUNT_TABLE", table)
+    monkeypatch.setattr(files, "MOUNT_TABLE", table)
 
 
 @pytest.fixture
@@ -35,15 +35,15 @@ def no_maps(monkeypatch):
 def test_the_nearest_mount_decides(tmp_path):
     (tmp_path / "link").symlink_to("my disk")
     names = ["cache", "my disk/cache", "my disks", "link/cache", ".."]
-    shared = [mounts.is_on_shared_storage(tmp_path / name) for name in names]
+    shared = [files.is_on_shared_storage(tmp_path / name) for name in names]
     assert shared == [True, False, True, False, False]
 
 
 @pytest.mark.parametrize(("kind", "shared"), [("fuse", True), ("fuse.x", True), ("fuseblk", False)])
 def test_a_fuse_mount_is_shared_unless_it_is_a_disk(tmp_path, monkeypatch, kind, shared):
     (tmp_path / "mounts").write_text(f"/dev/sda / ext4 rw 0 0\nbucket {tmp_path} {kind} rw 0 0\n")
-    monkeypatch.setattr(mounts, "MOUNT_TABLE", tmp_path / "mounts")
-    assert mounts.is_on_shared_storage(tmp_path / "cache") == shared
+    monkeypatch.setattr(files, "MOUNT_TABLE", tmp_path / "mounts")
+    assert files.is_on_shared_storage(tmp_path / "cache") == shared
 
 
 @pytest.mark.usefixtures("on_nfs", "no_maps")

@@ -10,7 +10,7 @@ from materialize import build, indexed, load
 from materialize.reading.dataset import serve
 from materialize.sampling.options import read_options
 from materialize.storage.manifest import Manifest, read_manifest
-from materialize.storage.stores import open_store
+from materialize.storage.places import open_store
 from tests.support.helpers import image_and_label
 
 READERS = ["mapped", "ram", "in_memory"]

@@ -20,8 +20,8 @@ from materialize.schema.fields import Field, Schema
 from materialize.schema.tree import FIELD
 from materialize.storage.block import cut
 from materialize.storage.folder import Folder
-from materialize.storage.listing import Snapshot, listing
 from materialize.storage.manifest import Manifest
+from materialize.storage.status import Snapshot, listing
 from materialize.storage.table import item_at
 
 _SHARD_BYTES = 2 << 30

@@ -9,9 +9,9 @@ from materialize.building.assembly.segment import Segment
 from materialize.building.heartbeat import Heartbeat
 from materialize.storage.block import Block
 from materialize.storage.folder import Folder
-from materialize.storage.listing import Snapshot
 from materialize.storage.manifest import Manifest
 from materialize.storage.publish import put_manifest
+from materialize.storage.status import Snapshot
 
 # A draft lists every shard, so writing one for each of many small shards would be quadratic.
 # Until it is written, their chunks stay in the journal.

@@ -12,7 +12,7 @@ from materialize.building.assembly.segment import Segment
 from materialize.building.heartbeat import Heartbeat
 from materialize.building.progress import Progress
 from materialize.errors import SourceError
-from materialize.storage.listing import Snapshot
+from materialize.storage.status import Snapshot
 from materialize.storage.table import Columns, cursor_of, item_at, items_before
 
 _POLL_SECONDS = 0.1

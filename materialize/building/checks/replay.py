@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from materialize.errors import warn
 from materialize.sources.open_source import OpenSource
 from materialize.storage.block import BlockReader
-from materialize.storage.listing import Snapshot
+from materialize.storage.status import Snapshot
 from materialize.storage.table import CHECK, fingerprint
 from materialize.text import counted
 

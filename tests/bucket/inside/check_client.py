@@ -12,7 +12,7 @@ import tensorflow as tf
 from materialize import CacheNotFoundError, CorruptCacheError, build, for_each, indexed, load
 from materialize.maintenance.copy import copy
 from materialize.storage.manifest import MANIFEST
-from materialize.storage.stores import PACKS
+from materialize.storage.packs import PACKS
 from tests.bucket.server import Fault
 from tests.support.bare_worker import bare_worker
 from tests.support.caches import counted
@@ -63,7 +63,7 @@ def test_an_account_with_object_permissions_only_builds_extends_and_reads(bucket
 
 
 def test_a_file_too_large_to_hold_is_uploaded_under_another_name(bucket, name, url, monkeypatch):
-    monkeypatch.setattr("materialize.storage.tf_store._DIRECT_WRITE_BYTES", 100)
+    monkeypatch.setattr("materialize.storage.stores._DIRECT_WRITE_BYTES", 100)
     bucket.configure(Fault("bucket", 403, times=1000))
     assert labels(counted(3, url)) == ALL[:3]
     assert kinds(bucket.take_requests())["rewrite"]

@@ -21,7 +21,7 @@ from materialize import (
 from materialize.building.stopping import Stopped
 from materialize.maintenance.copy import copy
 from materialize.storage.manifest import read_manifest
-from materialize.storage.stores import open_store
+from materialize.storage.places import open_store
 from tests.support.cohort import make, samples, slides_in, table
 from tests.support.helpers import contents, flip, plain
 

@@ -1,0 +1,145 @@
+"""The place that a path or URL names: opening it, staging for it, and whether it may be written.
+
+Object stores have no locks or renames, so a remote cache is written in a local staging folder.
+"""
+
+import contextlib
+import errno
+import hashlib
+import os
+import stat
+from pathlib import Path
+
+import platformdirs
+
+from materialize.errors import CorruptCacheError, UsageError
+from materialize.storage.folder import Folder, as_folder, refuse_foreign
+from materialize.storage.manifest import MANIFEST, Manifest, read_manifest
+from materialize.storage.packed import PackedStore
+from materialize.storage.packs import PACKS
+from materialize.storage.stores import (
+    FsspecStore,
+    LocalStore,
+    Store,
+    TensorFlowStore,
+)
+
+PathLike = str | os.PathLike[str]
+
+
+def open_store(path: PathLike, *, for_copy: bool = False) -> Store:
+    """Opens a folder or URL. Only a copy goes through fsspec, which a graph cannot use."""
+    text = os.fspath(path) if isinstance(path, os.PathLike) else path
+    if not isinstance(text, str) or not text or "\0" in text:
+        raise UsageError(f"path must be the name of a folder, got {path!r}.")
+    text = text.removeprefix("file://").removeprefix("local://")
+    if "://" in text:
+        url = text.rstrip("/")
+        _check_utf8(url)
+        # TensorFlow reads Google's store itself, with no driver to install.
+        if url.startswith(("gs://", "gcs://")):
+            return PackedStore(TensorFlowStore("gs://" + url.split("://", 1)[1]))
+        return FsspecStore(url) if for_copy and url[:4] != "ram:" else TensorFlowStore(url)
+    if text.startswith(("gs:/", "s3:/", "ram:/")):
+        raise UsageError(
+            f"{text!r} looks like a URL that lost a slash, as it does in pathlib. "
+            f"Pass it as a str: {text.replace(':/', '://', 1)!r}."
+        )
+    folder = _absolute(text)
+    if not for_copy:
+        _check_utf8(str(folder))
+    _check_could_be_folder(folder)
+    # A bucket that is mounted, or that another tool has copied.
+    is_mirror = os.path.isdir(folder / PACKS)
+    return PackedStore(LocalStore(folder)) if is_mirror else LocalStore(folder)
+
+
+def _absolute(text: str) -> Path:
+    """Leaves no `..`: TensorFlow cancels it against the name before it, even that of a link."""
+    parts = Path(text).expanduser().absolute().parts
+    if ".." not in parts:
+        return Path(*parts)
+    after_last = len(parts) - parts[::-1].index("..")
+    return Path(os.path.realpath(Path(*parts[:after_last])), *parts[after_last:])
+
+
+def _check_utf8(path: str) -> None:
+    with contextlib.suppress(UnicodeError):
+        if os.fsencode(path) == path.encode():
+            return
+    raise UsageError(
+        f"The path {path!a} is not UTF-8, so TensorFlow cannot open it. "
+        "Rename the folder, or give a link to it that has a plain name."
+    )
+
+
+def _check_could_be_folder(folder: Path) -> None:
+    try:
+        is_folder = stat.S_ISDIR(folder.stat().st_mode)
+    except NotADirectoryError:
+        is_folder = False
+    except OSError as error:
+        if error.errno in (errno.ELOOP, errno.ENAMETOOLONG):
+            raise UsageError(
+                f"{folder} cannot be used: {error.strerror}. Give another path."
+            ) from None
+        # It does not exist yet, or whatever opens it will say what is wrong.
+        return
+    if not is_folder:
+        raise UsageError(f"{folder} is a file, or lies under one. Give a cache's own folder.")
+
+
+def default_root() -> Path:
+    root = os.environ.get("MATERIALIZE_CACHE_DIR") or platformdirs.user_cache_dir("materialize")
+    return _absolute(root)
+
+
+def staging_folder(store: Store) -> Folder:
+    name = hashlib.sha256(store.url.encode()).hexdigest()[:16]
+    return Folder(default_root() / f"staging-{name}")
+
+
+def empty(staging: Folder) -> None:
+    """The caller holds its lock."""
+    staging.remove(MANIFEST)
+    staging.clear_journal()
+    staging.collect()
+
+
+def remove_if_empty(staging: Folder) -> None:
+    # Another process may already be using it again.
+    with contextlib.suppress(OSError):
+        staging.path.rmdir()
+
+
+def same_place(one: Store, other: Store) -> bool:
+    return one.identity == other.identity
+
+
+def refuse_other_cache(manifest: Manifest, target: Store, remedy: str) -> None:
+    """Passes only if every sample that `target` holds is in `manifest`, or was updated there."""
+    refuse_foreign(target)
+    folder = as_folder(target)
+    try:
+        stored = read_manifest(target)
+        draft = folder.read_draft() if folder else None
+    except CorruptCacheError:
+        raise UsageError(f"{target.url} holds a cache with a damaged manifest. {remedy}") from None
+    if draft and draft.key != manifest.key:
+        what = f"an unfinished build of a different cache, from {draft.source}"
+    elif stored is None or (stored.key == manifest.key and stored.lineage in manifest.ancestors):
+        return
+    elif stored.key == manifest.key and manifest.lineage in stored.ancestors:
+        raise UsageError(
+            f"{target.url} holds a different cache: a later update of this one. Use that, or "
+            "choose another place, since replacing it would lose the newer work."
+        )
+    elif (stored.key, stored.lineage) != (manifest.key, manifest.lineage):
+        what = f"a different cache, from {stored.source}"
+    elif stored.replaced != manifest.replaced:
+        what = "a different window of this source's samples"
+    elif stored.count > manifest.count:
+        what = f"more samples of this source, {stored.count:,} against {manifest.count:,}"
+    else:
+        return
+    raise UsageError(f"{target.url} holds {what}. {remedy}")
