@@ -10,7 +10,7 @@ from typing import Any
 from materialize.keys.code import short_hash
 from materialize.keys.files import file_digests, folder_digests
 from materialize.keys.source_key import SourceKey
-from materialize.sources.each_input import parts_of_input
+from materialize.sources.adapters import parts_of_input
 from materialize.sources.for_each import ForEach, refuse_repeated
 from materialize.storage.records import InputId, Inputs
 from materialize.text import valid_unicode

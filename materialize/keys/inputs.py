@@ -10,8 +10,7 @@ import numpy as np
 
 from materialize.errors import SourceError
 from materialize.keys.code import short_hash
-from materialize.keys.project import Project
-from materialize.keys.rules import Rules
+from materialize.keys.project import Project, Rules
 from materialize.keys.walker import Walker
 
 _SCALARS = frozenset({type(None), bool, int, float, bytes})

@@ -9,7 +9,7 @@ import re
 from collections.abc import Mapping
 
 from materialize.keys.code import short_hash
-from materialize.keys.rules import Reach
+from materialize.keys.project import Reach
 
 _MOST_FOLDERS = 16
 _MOST_SUFFIXES = 4

@@ -1,14 +1,17 @@
-"""Which code is the user's own, and where their project lies."""
+"""Which code is the user's own, where their project lies, and what a walk has learned of it."""
 
+import functools
 import inspect
 import os
+import re
 import sys
 import sysconfig
+import traceback
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from materialize.keys.packages import is_installed, is_library_object
 from materialize.sources.kinds import core_of
 
 # These are never the user's, even if one of them defines the source.
@@ -45,7 +48,7 @@ class Project:
         self._module = str(home.get("__name__"))
         package = self._module.partition(".")[0]
         self._package = None if package in _FRAMEWORKS else package
-        self.has_library_source = self._package is not None and is_library_object(
+        self.has_library_source = self._package is not None and _is_library_object(
             core, home, _root_above(Path.cwd())
         )
         if self.has_library_source and not as_released:
@@ -71,7 +74,7 @@ class Project:
             return name == self._module
         file = namespace.get("__file__") or next(iter(namespace.get("__path__", ())), None)
         if file is not None:
-            return not is_installed(file) and not file.startswith(_STANDARD_LIBRARY)
+            return not _is_installed(file) and not file.startswith(_STANDARD_LIBRARY)
         if package != name and package in sys.modules:
             return self.owns(vars(sys.modules[package]))
         return package not in _FRAMEWORKS
@@ -95,3 +98,116 @@ def _root_above(folder: Path) -> Path:
     while (folder / "__init__.py").exists():
         folder = folder.parent
     return folder
+
+
+_SITE = re.compile(r"(.*/)?(site|dist)-packages(?=/)")
+# Their generators only wrap the user's iterable.
+_PROGRESS_BARS = ("rich", "alive_progress", "progressbar", "fastprogress")
+
+
+def _is_installed(file: str) -> bool:
+    return _SITE.match(file) is not None
+
+
+def _is_library_object(core: Any, home: Mapping[str, Any], project_root: Path) -> bool:
+    """Whether a source's class, or its method, is a library's. `home` is the module that has it.
+
+    A plain function or generator is taken for the user's, as libraries rarely offer one as a
+    source. So is any package that shows a sign of being theirs.
+    """
+    site = _SITE.match(home.get("__file__") or "")
+    package = str(home.get("__name__")).partition(".")[0]
+    if site is None:
+        return False
+    if package in _PROGRESS_BARS:
+        return True
+    if not inspect.isclass(core) and not inspect.ismethod(core):
+        return False
+    is_checked_out = any((project_root / above / package).is_dir() for above in ("", "src"))
+    if is_checked_out or _is_calling(package) or _holds_an_instance(package, core):
+        return False
+    return _came_from_an_index(site[0], package)
+
+
+def _is_calling(package: str) -> bool:
+    """Whether the package's own code asks for the cache."""
+    stack = traceback.walk_stack(inspect.currentframe())
+    modules = (str(frame.f_globals.get("__name__")) for frame, _ in stack)
+    return any(name.partition(".")[0] == package for name in modules)
+
+
+def _holds_an_instance(package: str, core: Any) -> bool:
+    """Whether the source may be one of the package's globals, as the command line would find it."""
+    kind = type(core.__self__) if inspect.ismethod(core) else core
+    for name, module in list(sys.modules.items()):
+        if name.partition(".")[0] == package:
+            members = list(getattr(module, "__dict__", {}).values())
+            if any(type(member) is kind for member in members):
+                return True
+    return False
+
+
+@functools.cache
+def _came_from_an_index(site: str, package: str) -> bool:
+    """pip and uv leave a `direct_url.json` beside what they install from a folder, file or repo."""
+    folders = list(Path(site).glob("*.dist-info"))
+    folders.sort(key=lambda folder: not folder.name.lower().startswith(package.lower()))
+    listed = re.compile(rb"^%b(/|\.py,)" % re.escape(package.encode()), re.MULTILINE)
+    for folder in folders:
+        if listed.search(_content(folder / "RECORD")):
+            is_conda = _content(folder / "INSTALLER").startswith(b"conda")
+            return is_conda or not (folder / "direct_url.json").exists()
+    return False
+
+
+def _content(file: Path) -> bytes:
+    return file.read_bytes() if file.is_file() else b""
+
+
+@dataclass
+class Reach:
+    """The user's code that a walk has reached so far."""
+
+    # Every global, attribute and imported name, and every piece of text that could be a name.
+    names: set[str] = field(default_factory=set)
+    words: set[str] = field(default_factory=set)
+    # The attributes that it reads, and the members of modules that it imports by name.
+    attributes: set[str] = field(default_factory=set)
+    imported_names: set[str] = field(default_factory=set)
+    # The names whose values it uses whole, and may hand to other code.
+    passed_on: set[str] = field(default_factory=set)
+    # The libraries that it mentions, and the user's modules that it lies in.
+    mentions: set[str] = field(default_factory=set)
+    modules: set[str] = field(default_factory=set)
+    # The first pieces of text among its values, and whether a `functools.cache` holds anything.
+    texts: set[str] = field(default_factory=set)
+    has_filled_cache: bool = False
+    # Each object that was hashed, by id, with its digest. Holding it keeps the id its own.
+    seen: dict[int, tuple[Any, str]] = field(default_factory=dict)
+
+    @property
+    def is_reflective(self) -> bool:
+        """Whether the code may get at an attribute without naming it."""
+        return not self.names.isdisjoint(("getattr", "vars", "__dict__", "attrgetter"))
+
+
+@dataclass
+class Rules:
+    project: Project
+    # Whether the source's own generators are reseeded for every item, as a split source's are.
+    reseeded: bool = False
+    # Whether to make the key as the first release did, to recognise a cache that it built.
+    as_released: bool = False
+    # Whether the two ways differ for this source.
+    differs_from_release: bool = False
+    # The ids of generators that a transform is known to have had seeded by the system.
+    unseeded: set[int] = field(default_factory=set)
+    # The ids of OmegaConf configs that count whole, and not only by a part.
+    whole_configs: set[int] = field(default_factory=set)
+    # Sets of command-line flags that the source holds, of which it may read any.
+    flag_sets: list[Any] = field(default_factory=list)
+
+    def uses_new_rule(self) -> bool:
+        """Whether to apply a rule that the first release lacked. Ask only if it would apply."""
+        self.differs_from_release = True
+        return not self.as_released

@@ -3,32 +3,27 @@
 import contextlib
 import dataclasses
 import inspect
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from materialize.errors import SourceError, UsageError
-from materialize.keys import drift
-from materialize.keys.exemptions import Comparison, Exemptions
-from materialize.keys.explaining import Change, Snapshot, changes_between
 from materialize.keys.files import file_ingredients
-from materialize.keys.ignoring import parse_ignore, spelling, unmatched_error
+from materialize.keys.hasher import Comparison, Exemptions
 from materialize.keys.inputs import value_digests
-from materialize.keys.key import Key, snapshot_of
+from materialize.keys.key import Change, Key, Snapshot, changes_between, snapshot_of
+from materialize.keys.libraries import is_unseeded
 from materialize.keys.memos import files_behind_memos
-from materialize.keys.project import Project
-from materialize.keys.recipes import (
-    option_ingredients,
-    reseeded_generators,
-    roots_of,
-    unseeded_places,
-)
-from materialize.keys.rules import Rules
+from materialize.keys.places import parse_ignore, spelling, unmatched_error
+from materialize.keys.project import Project, Rules
 from materialize.keys.scope import ReadScope
 from materialize.keys.walker import CHECK, Walker
-from materialize.sources.history import history_of
+from materialize.sources.adapters import history_of
+from materialize.sources.for_each import ForEach
+from materialize.sources.indexed import Indexed
 from materialize.sources.kinds import Kind, kind_of
-from materialize.sources.recipe import Recipe
+from materialize.sources.recipe import Recipe, find_own_generators
 from materialize.text import valid_unicode
 
 
@@ -51,7 +46,7 @@ class SourceKey:
         self.recipe = recipe
         walker = self._walk()
         reach = walker.reach
-        self._walked = drift.undone(walker)
+        self._walked = _without_drift(walker)
         self.names_read = reach.attributes | reach.words | reach.imported_names
         self._names = reach.names
         self._differs_from_release = (
@@ -76,9 +71,9 @@ class SourceKey:
             modules=frozenset(reach.modules),
             start=start,
         )
-        self.recipe = dataclasses.replace(recipe, unseeded=unseeded_places(recipe, walker.rules))
+        self.recipe = dataclasses.replace(recipe, unseeded=_unseeded_places(recipe, walker.rules))
         self.scope = self._read_scope(walker, place)
-        self._options = option_ingredients(self.recipe, version) | file_ingredients(depends_on)
+        self._options = _option_ingredients(self.recipe, version) | file_ingredients(depends_on)
         self._options.update(more or {})
         key, self._snapshot = self._key_of(walker, found)
         self.key = dataclasses.replace(key, origin=self)
@@ -99,13 +94,13 @@ class SourceKey:
         try:
             yield
         finally:
-            drift.remember(self._walked, self._walk())
+            _remember_drift(self._walked, self._walk())
 
     def released_ingredients(self) -> dict[str, str]:
         if self._has_moved_on or not self._differs_from_release:
             return self.key.ingredients
         walker = self._walk(as_released=True)
-        key, _ = self._key_of(walker, drift.undone(walker))
+        key, _ = self._key_of(walker, _without_drift(walker))
         return key.ingredients
 
     def changes_since(self, old: Snapshot) -> list[Change]:
@@ -121,7 +116,7 @@ class SourceKey:
         changes = changes_between(old, now if is_released else self._snapshot)
         if not changes or self._has_moved_on:
             return changes
-        reseeded = reseeded_generators(self.recipe, self._names)
+        reseeded = _reseeded_generators(self.recipe, self._names)
         comparison = Comparison({**old.details, **old.ingredients}, reseeded)
         if self._ignore.patterns or reseeded:
             changes = min(self._compare(old, comparison, as_released=False), changes, key=len)
@@ -131,7 +126,7 @@ class SourceKey:
 
     def _compare(self, old: Snapshot, comparison: Comparison, as_released: bool) -> list[Change]:
         walker = self._walk(as_released, comparison)
-        key, new = self._key_of(walker, drift.undone(walker))
+        key, new = self._key_of(walker, _without_drift(walker))
         if not old.details:
             new = Snapshot(key.ingredients, {}, new.places)
         return changes_between(old.without(walker.excused), new.without(walker.excused))
@@ -143,7 +138,7 @@ class SourceKey:
         while True:
             rules = Rules(project, reseeded=kind_of(source).has_index, as_released=as_released)
             walker = Walker(rules, exemptions)
-            for root in roots_of(self.recipe):
+            for root in _roots_of(self.recipe):
                 walker.add(root.name, root.value, root.variable)
             walker.finish()
             if not exemptions.needs_another_walk:
@@ -199,3 +194,131 @@ def _opaque_error(values: dict[str, str]) -> SourceError:
         "Input files can go in depends_on=, and a value that the samples do not depend on in "
         "ignore=."
     )
+
+
+# Through these, code gets at the seed that a generator was made with, which reseeding leaves.
+_READ_THE_SEED = frozenset({"spawn", "seed_seq"})
+
+
+class _Root(NamedTuple):
+    name: str
+    value: Any
+    # What the source's code calls it, if anything.
+    variable: str = ""
+
+
+def _roots_of(recipe: Recipe) -> Iterator[_Root]:
+    source = recipe.source
+    if isinstance(source, Indexed):
+        yield _Root("length", source.length)
+    if isinstance(source, ForEach):
+        # Its inputs are hashed one by one, outside the key.
+        yield _Root("for_each", True)
+    yield _Root("the source", _function_of(source), "self")
+    parameters = _parameters_for_args(source) if recipe.args else []
+    for number, value in enumerate(recipe.args):
+        variable = parameters[number] if number < len(parameters) else f"args{number}"
+        yield _Root(f"argument {number} (args)", value, variable)
+    for name, value in sorted(recipe.kwargs.items()):
+        yield _Root(f"argument {name} (kwargs)", value, name)
+    if recipe.worker_setup:
+        yield _Root("worker_setup", recipe.worker_setup)
+
+
+def _function_of(source: Any) -> Any:
+    return source.fn if isinstance(source, Indexed | ForEach) else source
+
+
+def _parameters_for_args(source: Any) -> list[str]:
+    try:
+        parameters = inspect.signature(_function_of(source)).parameters.values()
+    except (TypeError, ValueError):
+        return []
+    names = [one.name for one in parameters if one.kind <= one.POSITIONAL_OR_KEYWORD]
+    # An indexed function gets the sample's number first, and that of for_each its input.
+    return names if _function_of(source) is source else names[1:]
+
+
+def _option_ingredients(recipe: Recipe, version: str | None) -> dict[str, str]:
+    kind = kind_of(recipe.source)
+    ingredients = {"seed": str(recipe.seed)}
+    if recipe.start:
+        ingredients["the position in the live generator"] = str(recipe.start)
+    if version is not None:
+        ingredients["version"] = ascii(version)
+    if recipe.independent and not kind.has_index:
+        ingredients["independent"] = "True"
+    # What a factory will return, and so what the default would be, is not known yet.
+    is_the_default = kind is not Kind.FACTORY and recipe.batched == (kind is Kind.KERAS)
+    if recipe.batched is not None and not is_the_default:
+        ingredients["batched"] = str(recipe.batched)
+    if recipe.signature:
+        names, specs = recipe.signature.tree.paths(), recipe.signature.specs
+        ingredients["signature"] = ascii([*zip(names, map(tuple, specs), strict=True)])
+    return ingredients
+
+
+def _unseeded_places(recipe: Recipe, rules: Rules) -> tuple[int, ...]:
+    """For `Recipe.unseeded`. The key holds nothing of such a generator, so no sample may either."""
+    if not recipe.independent or kind_of(recipe.source).has_index:
+        return ()
+    found = enumerate(recipe.own_generators())
+    return tuple(place for place, own in found if is_unseeded(own.generator, rules))
+
+
+def _reseeded_generators(recipe: Recipe, names_in_code: Set[str]) -> set[int]:
+    """The ids of the source's own generators that are reseeded before anything draws from them."""
+    if not kind_of(recipe.source).has_index or names_in_code & _READ_THE_SEED:
+        return set()
+    source = recipe.source.fn if isinstance(recipe.source, ForEach) else recipe.source
+    found = find_own_generators([source, recipe.args, recipe.kwargs], recipe.modules)
+    return {id(own.generator) for own in found}
+
+
+class _Change(NamedTuple):
+    """What one run did to one ingredient. A digest is None where the ingredient was absent."""
+
+    holder: Callable[[], Any]
+    before: str | None
+    after: str | None
+
+
+_runs: list[dict[str, _Change]] = []
+
+
+def _reference(holder: Any) -> Callable[[], Any]:
+    return weakref.ref(holder) if hasattr(holder, "__weakref__") else lambda: holder
+
+
+def _remember_drift(before: dict[str, str], now: Walker) -> None:
+    """Notes what a source did to its own state while this process ran it.
+
+    One that fills a memo or counts its calls would otherwise be stale on the next call. A value
+    counts as its earlier self only while it is just as the run left it, in the very same holder.
+    """
+    changes = {}
+    for name in before.keys() | now.ingredients.keys():
+        old, new = before.get(name), now.ingredients.get(name)
+        if old != new:
+            changes[name] = _Change(_reference(now.holders.get(name)), old, new)
+    if changes:
+        _runs.append(changes)
+
+
+def _without_drift(now: Walker) -> dict[str, str]:
+    """The ingredients as they were before this process first ran the source."""
+    ingredients: dict[str, str | None] = dict(now.ingredients)
+    for changes in _runs:
+        lasting = {name: change for name, change in changes.items() if _lasts(name, change, now)}
+        # Code, and an ingredient that is gone, have no holder, so they would match any source.
+        # They are put back only along with a value whose holder shows that this is the same one.
+        is_the_same_source = any(name in now.holders for name in lasting)
+        if is_the_same_source:
+            ingredients.update({name: change.before for name, change in lasting.items()})
+    return {name: digest for name, digest in ingredients.items() if digest is not None}
+
+
+def _lasts(name: str, change: _Change, now: Walker) -> bool:
+    """Whether the ingredient is still as the run left it."""
+    is_unchanged = change.after == now.ingredients.get(name)
+    return is_unchanged and change.holder() is now.holders.get(name)

@@ -13,20 +13,36 @@ from collections.abc import MappingView
 from typing import Any
 
 from materialize.keys import libraries, parts
+from materialize.keys.objects import as_pickle_sees
 from materialize.keys.parts import Entry, Group, Named, Unnamed
-from materialize.keys.pickling import as_pickle_sees
-from materialize.keys.rules import Reach, Rules
+from materialize.keys.project import Reach, Rules
 
 # Objects that coordinate or report, and hold nothing that goes into a sample.
 _INERT_MODULES = ("_thread.", "threading.", "logging.", "multiprocessing.synchronize.")
+# Released keys name our own functions and classes by these modules, wherever they lie now.
+_OUR_NAMES = {
+    "api": ("build", "materialize"),
+    "cache.cache": ("Cache", "concat"),
+    "cache.loading": ("load",),
+    "maintenance.adopt": ("adopt",),
+    "maintenance.merge": ("merge",),
+    "sources.for_each": ("ForEach", "for_each"),
+    "sources.indexed": ("Indexed", "indexed"),
+    "streaming.following": ("follow",),
+    "streaming.stream": ("Stream", "StreamStats", "stream"),
+    "tpu.check": ("check_tpu",),
+}
+_OUR_MODULES = {name: module for module, names in _OUR_NAMES.items() for name in names}
 _LOGGING_METHODS = ("debug", "info", "warning", "error")
 
 
 def library_name(thing: Any) -> str:
     """A dotted name without private modules, which move between releases."""
     module = getattr(thing, "__module__", None) or ""
-    public = [part for part in module.lstrip("_").split(".") if not part.startswith("_")]
     name = getattr(thing, "__qualname__", None) or thing.__name__
+    if module.startswith("materialize.") and (ours := _OUR_MODULES.get(name.partition(".")[0])):
+        return f"materialize.{ours}.{name}"
+    public = [part for part in module.lstrip("_").split(".") if not part.startswith("_")]
     return ".".join([*public, name])
 
 

@@ -1,18 +1,30 @@
 """Follows a source through the user's code and values, naming an ingredient for each."""
 
 import collections
-from collections.abc import Callable
-from typing import Any
+import contextlib
+import dataclasses
+import importlib
+import importlib.util
+import inspect
+import sys
+import types
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
 
 from materialize.keys import libraries
-from materialize.keys.classes import field_defaults, is_plain_instance
-from materialize.keys.definitions import Definitions
-from materialize.keys.details import Place
-from materialize.keys.exemptions import Exemptions
-from materialize.keys.hasher import Hasher
-from materialize.keys.libraries.keras import attributes_of
+from materialize.keys.code import CodeFacts, Import, facts_of
+from materialize.keys.hasher import Exemptions, Hasher
+from materialize.keys.libraries.pipelines import attributes_of
+from materialize.keys.members import (
+    field_defaults,
+    is_only_recorded_to,
+    is_plain_instance,
+    members_that_count,
+)
 from materialize.keys.parts import Annotated, Group, Named, Step, Unnamed
-from materialize.keys.rules import Reach, Rules
+from materialize.keys.places import Place
+from materialize.keys.project import Project, Reach, Rules
+from materialize.keys.values import cells_of, library_name
 
 # The start of the name of an ingredient that holds another's dtypes, or its labels.
 DTYPES, LABELS = "the dtypes of ", "the labels of "
@@ -29,12 +41,12 @@ class Walker:
         self.ingredients: dict[str, str] = {}
         # The ingredients that a comparison leaves out on both sides.
         self.excused: list[str] = []
-        # For each value: its place, and the object that it lives in (see keys.drift).
+        # For each value: its place, and the object that it lives in (for drift).
         self.places: dict[str, Place] = {}
         self.holders: dict[str, Any] = {}
         self.has_metadata = False
         self._uses: collections.Counter[str] = collections.Counter()
-        self._definitions = Definitions(self)
+        self._definitions = _Definitions(self)
         self.hasher = Hasher(rules, self.reach, self.exemptions, self._definitions.digest)
 
     def add(
@@ -163,3 +175,218 @@ def _at_path(place: Place, value: Any) -> Any:
     shown = "".join(step.shown for step in place.steps)
     stored = "".join(step.stored for step in place.steps)
     return Named(Step("", shown, stored), value)
+
+
+class _Definitions:
+    """Adds the ingredients of the user's functions, generators and classes."""
+
+    def __init__(self, walker: Walker) -> None:
+        self.modules = _Modules(walker)
+        # The user's classes that were reached.
+        self.classes: list[tuple[type, Place]] = []
+        self._walker, self._reach, self._project = walker, walker.reach, walker.rules.project
+
+    def digest(self, value: Any, place: Place) -> str | None:
+        """Adds a definition's ingredients and returns its name. None for any other value."""
+        if isinstance(value, types.ModuleType):
+            return self.modules.follow(value, None, place)
+        if inspect.isclass(value):
+            return (
+                self._class(value, place) if self._project.defines(value) else library_name(value)
+            )
+        if inspect.isfunction(value) and self._project.defines(value):
+            return self._function(value)
+        if inspect.isgenerator(value) and value.gi_frame:
+            return self._generator(value)
+        return None
+
+    def _function(self, function: types.FunctionType) -> str:
+        name = self._walker.unique(function.__code__.co_name)
+        self._reach.seen[id(function)] = function, f"function {name}"
+        facts = self._code(name, function.__code__, function.__globals__)
+        for variable, cell in cells_of(function).items():
+            label = f"{variable} (closure of {name})"
+            self._variable(label, variable, cell.cell_contents, cell, facts)
+        for parameter, value in sorted(_defaults(function).items()):
+            self._walker.add(f"{parameter} (default of {name})", value, parameter, function)
+        owner = self._walker.place_of(name, function.__name__, None)
+        for attribute, value in sorted(vars(function).items()):
+            if not attribute.startswith("__"):
+                label = f"attribute {attribute} of {name}"
+                self._walker.add(label, value, attribute, function, owner)
+        return f"function {name}"
+
+    def _generator(self, generator: Any) -> str:
+        frame = generator.gi_frame
+        name = self._walker.unique(frame.f_code.co_name)
+        facts = self._code(name, frame.f_code, frame.f_globals)
+        for variable, value in sorted(frame.f_locals.items()):
+            self._variable(f"{variable} (variable of {name})", variable, value, generator, facts)
+        if inspect.getgeneratorstate(generator) == inspect.GEN_CREATED:
+            return f"generator {name}"
+        return f"generator {name} paused at {frame.f_lasti}"
+
+    def _code(self, name: str, code: types.CodeType, namespace: Mapping[str, Any]) -> CodeFacts:
+        facts = facts_of(code)
+        self._walker.ingredients[f"code of {name}"] = facts.digest
+        self._reach.names.update(facts.names)
+        self._reach.passed_on.update(facts.passed_on)
+        self._reach.words.update(facts.words)
+        self._reach.attributes.update(facts.attributes)
+        self._reach.imported_names.update(facts.imported_names)
+        self._reach.mentions.update(word.partition(".")[0] for word in facts.names)
+        self._reach.modules.add(str(namespace.get("__name__")))
+        for variable in facts.global_names:
+            if variable in namespace and variable != "__name__":
+                label = f"{variable} (read by {name})"
+                self._variable(label, variable, namespace[variable], namespace, facts)
+        for statement in facts.imports:
+            if module := _imported(statement, namespace, facts.names, self._project):
+                label = f"{statement.module} (imported by {name})"
+                self.modules.add(label, statement.module.rpartition(".")[2], module, facts)
+        return facts
+
+    def _variable(
+        self, label: str, variable: str, value: Any, holder: Any, facts: CodeFacts
+    ) -> None:
+        calls = facts.write_only.get(variable)
+        if calls is not None and is_only_recorded_to(value, calls, self._project):
+            return
+        hasher = self._walker.hasher
+        opaque_before = dict(hasher.opaque)
+        if isinstance(value, types.ModuleType):
+            self.modules.add(label, variable, value, facts)
+        else:
+            self._walker.add(label, value, variable, holder)
+        if calls is not None:
+            # The code only writes to it, so it may be a log. An open database in it is no error.
+            hasher.opaque = opaque_before
+
+    def _class(self, kind: type, reached_at: Place) -> str:
+        name = self._walker.unique(f"class {kind.__name__}")
+        self._reach.seen[id(kind)] = kind, name
+        self._reach.modules.add(kind.__module__)
+        place = self._walker.place_of(name, kind.__name__, None)
+        place = dataclasses.replace(place, patterns=place.patterns | reached_at.patterns)
+        self.classes.append((kind, place))
+        self._walker.add(f"bases of {name}", kind.__bases__)
+        for attribute, value in members_that_count(kind, self._walker.rules):
+            self._walker.add(f"{attribute} of {name}", value, attribute, kind, place)
+        for field in getattr(kind, "__dataclass_fields__", {}).values():
+            label = f"field {field.name} of {name}"
+            self._walker.add(label, field.default_factory, field.name, kind, place)
+        return name
+
+
+def _defaults(function: types.FunctionType) -> dict[str, Any]:
+    code, values = function.__code__, function.__defaults__ or ()
+    positional = code.co_varnames[: code.co_argcount]
+    defaults = dict(zip(reversed(positional), reversed(values), strict=False))
+    return {**defaults, **(function.__kwdefaults__ or {})}
+
+
+class _Use(NamedTuple):
+    module: types.ModuleType
+    place: Place
+    # Whether the code hands the module itself to other code, which may read more of it.
+    is_passed_on: bool
+
+
+class _Modules:
+    """Follows the user's modules, member by member, as far as the code names them."""
+
+    def __init__(self, walker: Walker) -> None:
+        self._walker, self._reach = walker, walker.reach
+        self._uses: list[_Use] = []
+        self._visits: set[tuple[int, tuple[str, ...]]] = set()
+        self._followed: set[tuple[int, str]] = set()
+
+    def add(
+        self,
+        label: str,
+        variable: str,
+        module: types.ModuleType,
+        facts: CodeFacts | None,
+        owner: Place | None = None,
+    ) -> None:
+        """Adds a variable that holds a module."""
+        place = self._walker.place_of(label, variable, owner)
+        if not self._walker.is_left_out(module, place):
+            digest = self.follow(module, facts, place)
+            self._walker.ingredients[self._walker.unique(label)] = digest
+
+    def follow(self, module: types.ModuleType, facts: CodeFacts | None, place: Place) -> str:
+        """Adds the members that the code names, or all of them if it names none."""
+        members = vars(module)
+        if not self._walker.rules.project.owns(members):
+            self._reach.mentions.add(module.__name__.partition(".")[0])
+            return f"module {module.__name__}"
+        self._reach.modules.add(module.__name__)
+        named: tuple[str, ...] = ()
+        if facts and "getattr" not in facts.names:
+            named = tuple(sorted(facts.names & members.keys()))
+        if facts and named:
+            is_passed_on = not facts.passed_on.isdisjoint(place.variable[-1:])
+            self._uses.append(_Use(module, place, is_passed_on or "__dict__" in facts.names))
+        if (id(module), named) not in self._visits:
+            self._visits.add((id(module), named))
+            self._add_members(module, named or _all_members(module), facts, place)
+        return "a module of the project"
+
+    def follow_those_passed_on(self) -> None:
+        """Adds the members that any code names, of each module that such code may have got."""
+        for module, place, is_passed_on in list(self._uses):
+            if not is_passed_on:
+                continue
+            names = _all_members(module)
+            if not self._reach.is_reflective:
+                names = [name for name in names if name in self._reach.attributes]
+            fresh = [name for name in names if (id(module), name) not in self._followed]
+            self._add_members(module, fresh, None, place)
+
+    def _add_members(
+        self, module: types.ModuleType, names: Iterable[str], facts: CodeFacts | None, place: Place
+    ) -> None:
+        members = vars(module)
+        for name in names:
+            self._followed.add((id(module), name))
+            label, value = f"{name} in {place.ingredient}", members[name]
+            if isinstance(value, types.ModuleType):
+                self.add(label, name, value, facts, place)
+            else:
+                self._walker.add(label, value, name, members, place)
+
+
+def _all_members(module: types.ModuleType) -> list[str]:
+    return sorted(name for name in vars(module) if not name.startswith("__"))
+
+
+def _imported(
+    statement: Import, namespace: Mapping[str, Any], names: frozenset[str], project: Project
+) -> types.ModuleType | None:
+    """Runs an import that stands inside a function, if it is of the user's own code."""
+    with contextlib.suppress(ImportError, ValueError):
+        relative = "." * statement.level + statement.module
+        name = importlib.util.resolve_name(relative, namespace.get("__package__"))
+        if _is_the_users(name.partition(".")[0], project):
+            module = importlib.import_module(name)
+            _import_submodules(module, name, names)
+            return module
+    return None
+
+
+def _is_the_users(package: str, project: Project) -> bool:
+    """Tells without running the package, which may be a library that is slow to import."""
+    module = sys.modules.get(package)
+    if package not in sys.modules and (spec := importlib.util.find_spec(package)):
+        module = importlib.util.module_from_spec(spec)
+    return module is not None and project.owns(vars(module))
+
+
+def _import_submodules(package: types.ModuleType, name: str, names: frozenset[str]) -> None:
+    """`from package import part` may import a module that is not yet a member of the package."""
+    if not hasattr(package, "__path__"):
+        return
+    for part in sorted(names - vars(package).keys()):
+        if part.isidentifier() and importlib.util.find_spec(f"{name}.{part}"):
+            importlib.import_module(f"{name}.{part}")

@@ -3,14 +3,48 @@
 import abc
 import contextlib
 import copy
-from collections.abc import Callable, Iterator
+import inspect
+import weakref
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from materialize.errors import SourceError
-from materialize.sources.history import History
+from materialize.errors import SourceError, UsageError
+from materialize.sources.for_each import ForEach
+from materialize.sources.kinds import name_of
 from materialize.sources.seeding import Seeder
+
+
+@dataclass
+class History:
+    """What this process has drawn from a live iterator, which cannot be rewound."""
+
+    drawn: int = 0
+    # A generator that has raised looks finished afterwards, and must not be taken for that.
+    broken: bool = False
+    # Extending a cache that ends inside a batch needs that batch again.
+    last: Any = None
+    # The key's ingredients before the first draw, and how far in each path's cache begins.
+    ingredients: dict[str, str] | None = None
+    starts: dict[str, int] = field(default_factory=dict)
+    keep_alive: Any = None
+
+
+_histories: dict[int, History] = {}
+
+
+def history_of(iterator: Any) -> History:
+    if id(iterator) not in _histories:
+        if inspect.isgenerator(iterator) or hasattr(iterator, "__weakref__"):
+            _histories[id(iterator)] = History()
+            weakref.finalize(iterator, _histories.pop, id(iterator))
+        else:
+            # Keeping it alive stops another object from taking its id.
+            _histories[id(iterator)] = History(keep_alive=iterator)
+    return _histories[id(iterator)]
+
 
 _ENDLESS = 2**63
 _START_ATTEMPTS = 10
@@ -230,3 +264,77 @@ class ImageFlow(Adapter):
         flow.index_array = None if flow.seed is not None and not index else self._order
         self._seeder.reseed("item", item)
         return flow[index]
+
+
+_SEARCH_DEPTH = 3
+
+
+class EachInput(Adapter):
+    """An item is an input. Drawing it gives an iterator, which does the work as it is read."""
+
+    lazy = True
+    # Each input starts from its own seed, so no copy of the source has a stream of its own.
+    fresh = False
+    length: int
+
+    def __init__(self, source: ForEach, call: Callable[[Any], Any], seeder: Seeder) -> None:
+        self._source, self._call, self._seeder = source, call, seeder
+        self.length, self.cycles = len(source.inputs), source.cycles
+
+    def id_of(self, item: int) -> int | str:
+        name = self._source.ids[item % self.length]
+        assert name is not None
+        return name
+
+    def draw(self, item: int) -> Iterator[Any]:
+        passes, position = divmod(item, self.length)
+        self._seeder.reseed("input", f"{self._source.seeds[position]} {passes}")
+        returned = self._call(_fresh(self._source.inputs[position]))
+        if not _holds_samples(returned):
+            raise UsageError(
+                f"{name_of(self._source)}() returned a {type(returned).__name__} for input "
+                f"{self.id_of(item)!r}. for_each needs a function that yields its samples: "
+                "write `yield` in place of `return`."
+            )
+        samples: Iterator[Any] = iter(returned)
+        return samples
+
+
+def _fresh(value: Any) -> Any:
+    """A copy of an input for the function to change, so that no other call sees the change."""
+    shared = {id(array): array for array in _unchanging_arrays(value, _SEARCH_DEPTH)}
+    try:
+        return copy.deepcopy(value, shared)
+    except Exception:
+        # It holds an open file or the like. What lies beside that is still copied.
+        if type(value) is dict:
+            return {name: _fresh(cell) for name, cell in value.items()}
+        if type(value) in (list, tuple):
+            return type(value)(map(_fresh, value))
+        return value
+
+
+def parts_of_input(value: Any) -> Collection[Any]:
+    """The cells of a row, or else an object and its attributes."""
+    if isinstance(value, Mapping):
+        return value.values()
+    if isinstance(value, tuple | list):
+        return value
+    return (value, *getattr(value, "__dict__", {}).values())
+
+
+def _unchanging_arrays(value: Any, depth: int) -> Iterator[Any]:
+    """Those that are read-only or mapped. A copy could take all the memory."""
+    if isinstance(value, np.ndarray):
+        if isinstance(value, np.memmap) or not value.flags.writeable:
+            yield value
+    elif depth and not isinstance(value, str | int | float):
+        for part in parts_of_input(value):
+            yield from _unchanging_arrays(part, depth - 1)
+
+
+def _holds_samples(returned: Any) -> bool:
+    """Whether it is a series of samples, and not one sample that happens to be iterable."""
+    is_one_sample = isinstance(returned, tuple | Mapping | str | bytes | np.ndarray)
+    is_tensor = hasattr(returned, "shape") and hasattr(returned, "dtype")
+    return isinstance(returned, Iterable) and not is_one_sample and not is_tensor

@@ -1,11 +1,25 @@
-"""A source with everything that decides its samples: what a worker needs to make them."""
+"""A source with all that decides its samples, and the random generators that it keeps for itself.
 
-from collections.abc import Callable
+Those are seeded too. Left alone, each copy of a split source would draw the same numbers from them.
+"""
+
+import collections
+import functools
+import inspect
+import sys
+import types
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from materialize.schema.signature import Signature
-from materialize.sources.own_generators import OwnGenerator, find_own_generators
+from materialize.sources.generators import (
+    LIBRARIES,
+    Library,
+    Restore,
+    seeds_itself,
+    unseeded_generators,
+)
 
 
 @dataclass(frozen=True)
@@ -30,6 +44,122 @@ class Recipe:
     # their places in `own_generators()`.
     unseeded: tuple[int, ...] = ()
 
-    def own_generators(self) -> list[OwnGenerator]:
+    def own_generators(self) -> "list[OwnGenerator]":
         """Those that exist before the source is called."""
         return find_own_generators([self.source, self.args, self.kwargs], self.modules)
+
+
+# A larger container holds data. The search is a help, not a proof (see building.checks.rehearsal).
+_LARGEST_CONTAINER = 256
+_MOST_OBJECTS = 20_000
+# From Python 3.14, a class or module keeps its annotations in a function of such a name.
+ANNOTATORS = ("__annotate__", "__annotate_func__")
+
+
+class OwnGenerator(NamedTuple):
+    generator: Any
+    library: Library
+
+    def save(self) -> Restore:
+        return self.library.save_generator(self.generator)
+
+
+def find_own_generators(roots: Iterable[Any], modules: frozenset[str]) -> list[OwnGenerator]:
+    """In an order that is the same for every copy of the source. `modules` are the user's.
+
+    A generator's place in the list decides its seeds, so stored caches depend on this order.
+    """
+    found = [own for value in _reachable(roots, modules) if (own := _as_generator(value))]
+    # Older caches left PyTorch's unseeded. These go last, so that the rest keep their places.
+    return sorted(found, key=lambda own: own.library.package == "torch")
+
+
+def find_unseeded_generators(roots: Iterable[Any], modules: frozenset[str]) -> list[OwnGenerator]:
+    """Those that are known to have had their seed from the system, and not from the user."""
+    if "albumentations" not in sys.modules:
+        return []
+    unseeded = (one for value in _reachable(roots, modules) for one in unseeded_generators(value))
+    return [own for one in unseeded if (own := _as_generator(one))]
+
+
+def _as_generator(value: Any) -> OwnGenerator | None:
+    for library in LIBRARIES:
+        if library.is_generator(value):
+            return OwnGenerator(value, library)
+    return None
+
+
+def _reachable(roots: Iterable[Any], modules: frozenset[str]) -> Iterator[Any]:
+    """Each object once, the nearest first."""
+    queue = collections.deque(roots)
+    seen: dict[int, Any] = {}
+    while queue and len(seen) < _MOST_OBJECTS:
+        value = queue.popleft()
+        if id(value) in seen or issubclass(type(value), str | bytes | int | float):
+            continue
+        seen[id(value)] = value
+        yield value
+        if not _as_generator(value) and not seeds_itself(value):
+            queue.extend(_parts(value, modules))
+
+
+def _parts(value: Any, modules: frozenset[str]) -> Iterable[Any]:
+    # By type, since isinstance can run an object's own code.
+    kind = type(value)
+    if issubclass(kind, list | tuple | dict):
+        items = value.values() if issubclass(kind, dict) else value
+        return items if len(value) <= _LARGEST_CONTAINER else ()
+    if kind is types.MethodType:
+        return value.__self__, value.__func__
+    if kind is functools.partial:
+        return value.func, value.args, value.keywords
+    if kind is types.FunctionType:
+        return _parts_of_function(value, modules)
+    if kind is types.GeneratorType:
+        return _parts_of_running_generator(value, modules)
+    if issubclass(kind, types.ModuleType):
+        return _members(value) if value.__name__ in modules else ()
+    if issubclass(kind, type):
+        return (*_members(value), *value.__bases__) if value.__module__ in modules else ()
+    if inspect.getattr_static(value, "__dict__", None) is None:
+        return ()
+    return *_members(value), kind
+
+
+def _parts_of_function(function: Any, modules: frozenset[str]) -> list[Any]:
+    empty = types.CellType()
+    closed_over = [cell.cell_contents for cell in function.__closure__ or () if cell != empty]
+    named = _globals(function.__code__, function.__globals__, modules)
+    return [*closed_over, function.__defaults__, function.__kwdefaults__, *named]
+
+
+def _parts_of_running_generator(generator: Any, modules: frozenset[str]) -> list[Any]:
+    frame = generator.gi_frame
+    if frame is None:
+        return []
+    variables = [value for _, value in sorted(frame.f_locals.items())]
+    named = _globals(frame.f_code, frame.f_globals, modules)
+    return [*variables, generator.gi_yieldfrom, *named]
+
+
+def _members(value: Any) -> list[Any]:
+    """Attributes and methods in order of name, less Python's bookkeeping such as `__doc__`."""
+    members = object.__getattribute__(value, "__dict__")
+    kept = []
+    for name in sorted(members, key=str):
+        is_special = str(name).startswith("__") and name != "__wrapped__"
+        is_method = inspect.isfunction(members[name]) and name not in ANNOTATORS
+        if is_method or not is_special:
+            kept.append(members[name])
+    return kept
+
+
+def _globals(code: types.CodeType, namespace: dict[str, Any], modules: frozenset[str]) -> list[Any]:
+    """The globals that the user's code names, with those of the functions nested in it."""
+    if str(namespace.get("__name__")) not in modules:
+        return []
+    named = [namespace[name] for name in sorted(code.co_names) if name in namespace]
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            named += _globals(constant, namespace, modules)
+    return named

@@ -13,22 +13,60 @@ alone pays for a lock and no more.
 import contextlib
 import importlib
 import os
+import random
+import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from materialize.sources.late_imports import ImportWatcher
-from materialize.sources.libraries import LIBRARIES
-from materialize.sources.libraries.library import Library, Restore
-from materialize.sources.libraries.tensorflow import forget_cached_ops
-from materialize.sources.own_generators import (
+from materialize.sources.generators import LIBRARIES, Library, Restore, forget_cached_ops
+from materialize.sources.recipe import (
     OwnGenerator,
     find_own_generators,
     find_unseeded_generators,
 )
 from materialize.sources.seeds import Seeds
+
+
+class ImportWatcher:
+    """Calls `imported(package)` as such an import ends, if `is_wanted()` was true as it began."""
+
+    def __init__(
+        self,
+        packages: Collection[str],
+        is_wanted: Callable[[], bool],
+        imported: Callable[[str], None],
+    ) -> None:
+        self._packages, self._is_wanted, self._imported = packages, is_wanted, imported
+
+    def install(self) -> None:
+        # It stays: taking it out would make an import in another thread skip a finder.
+        if self not in sys.meta_path:
+            sys.meta_path.insert(0, self)
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name not in self._packages or not self._is_wanted():
+            return None
+        spec = PathFinder.find_spec(name, path, target)
+        if spec is None or spec.loader is None:
+            return None
+        loader: Any = spec.loader
+
+        def run_and_tell(module: ModuleType) -> None:
+            del loader.exec_module
+            loader.exec_module(module)
+            self._imported(name)
+
+        loader.exec_module = run_and_tell
+        return spec
+
 
 # A source whose code names one of these gets it imported before its first draw.
 LAZY_LIBRARIES = ("tensorflow", "keras")
@@ -235,3 +273,44 @@ _watcher = ImportWatcher(
     {library.package for library in LIBRARIES}, lambda: bool(_this_thread.running), _seed_imported
 )
 os.register_at_fork(after_in_child=_process.after_fork)
+
+
+# NumPy, `secrets` and `random.SystemRandom` call the second of these, and `uuid` the first.
+_WAYS_TO_ASK = ((os, "urandom"), (random, "_urandom"))
+
+
+@dataclass
+class EntropyUse:
+    seen: bool = False
+
+
+@contextlib.contextmanager
+def watching_entropy() -> Iterator[EntropyUse]:
+    """Notices a source asking the system for randomness, as an unseeded generator does.
+
+    It is only a hint: a temporary file's name takes some too, and native code is not seen.
+    """
+    use, thread = EntropyUse(), threading.get_ident()
+    # No other thread may then put the functions back in the wrong order.
+    with between_turns(), contextlib.ExitStack() as undo:
+        real = os.urandom
+
+        def urandom(size: int, /) -> bytes:
+            if threading.get_ident() == thread:
+                use.seen = True
+            return real(size)
+
+        real_seed = random.Random.seed
+
+        def seed(generator: random.Random, a: Any = None, version: int = 2) -> None:
+            # With no seed, it asks the system from native code.
+            if a is None and threading.get_ident() == thread:
+                use.seen = True
+            real_seed(generator, a, version)
+
+        undo.callback(setattr, random.Random, "seed", real_seed)
+        random.Random.seed = seed  # type: ignore[assignment, method-assign]
+        for module, name in _WAYS_TO_ASK:
+            undo.callback(setattr, module, name, getattr(module, name))
+            setattr(module, name, urandom)
+        yield use

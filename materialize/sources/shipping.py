@@ -2,22 +2,24 @@
 
 import contextlib
 import functools
+import importlib
 import inspect
 import io
 import marshal
+import mmap
+import os
 import pickle
 import sys
 from collections.abc import Callable, Iterator
 from types import CodeType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import cloudpickle
 import numpy as np
+from numpy.typing import NDArray
 
 from materialize.errors import SourceError
-from materialize.sources.kinds import is_image_flow
-from materialize.sources.libraries.absl import reduced_flags
-from materialize.sources.mapped_arrays import MappedArray, mapped_array
+from materialize.sources.kinds import is_a, is_image_flow
 from materialize.sources.recipe import Recipe
 from materialize.sources.seeding import between_turns
 
@@ -57,7 +59,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._same_machine = same_machine
 
     def reducer_override(self, value: Any) -> Any:
-        if self._same_machine and (mapped := mapped_array(value)):
+        if self._same_machine and (mapped := _mapped_array(value)):
             return MappedArray.open, (mapped,)
         # cloudpickle may drop the file's name, which a traceback needs, and so does the key of a
         # build inside the source.
@@ -66,7 +68,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         # These pickle by name, which a notebook's or a script's functions do not have elsewhere.
         if type(value) is _CACHED_FUNCTION:
             return _cached, (value.__wrapped__, value.cache_parameters())
-        if flags := reduced_flags(value):
+        if flags := _reduced_flags(value):
             return flags
         if is_image_flow(value):
             # Only `next` uses these two, and a flow is drawn by index.
@@ -162,3 +164,83 @@ def _pickled(value: Any, pickler: type[_Pickler], same_machine: bool = True) -> 
     except Exception as error:
         raise Unshippable(str(error).splitlines()[0] if str(error) else repr(error)) from error
     return file.getvalue()
+
+
+def _reduced_flags(value: Any) -> tuple[Any, ...] | None:
+    """absl's flags refuse to be pickled, so a worker gets a copy of their values."""
+    if not is_a(value, "absl", "FlagValues") or not value.is_parsed():
+        return None
+    return _flags_with, (value.flag_values_dict(),)
+
+
+def _flags_with(values: dict[str, Any]) -> Any:
+    flags = importlib.import_module("absl.flags")
+    copy = flags.FlagValues()
+    for name, value in values.items():
+        copy[name] = flags.Flag(flags.ArgumentParser(), flags.ArgumentSerializer(), name, None, "")
+        copy[name].value = value
+    copy.mark_as_parsed()
+    return copy
+
+
+# How many bytes are compared, to see that the file is still the one that was mapped.
+_PROBES = 64
+
+
+class MappedArray(NamedTuple):
+    """An array that is mapped from a file goes as the file's name, so that it stays mapped."""
+
+    path: str
+    # Where its first element lies in the file.
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: np.dtype[Any]
+    writeable: bool
+    is_memmap: bool
+
+    def open(self) -> NDArray[Any]:
+        # What a worker writes stays its own, as it would in a copy.
+        file = np.memmap(self.path, np.uint8, "c" if self.writeable else "r")
+        array: NDArray[Any] = np.ndarray(self.shape, self.dtype, file, self.offset, self.strides)
+        if not self.is_memmap:
+            return array
+        mapped = array.view(np.memmap)
+        # Takes on the file's name and mode, as a slice of `file` would.
+        mapped.__array_finalize__(file)
+        return mapped
+
+
+def _mapped_array(value: Any) -> MappedArray | None:
+    """Describes a `np.memmap`, or a view of one, if mapping its file again gives its values."""
+    if type(value) not in (np.ndarray, np.memmap) or not value.size:
+        return None
+    whole = value
+    while isinstance(whole.base, np.ndarray):
+        whole = whole.base
+    if not isinstance(whole, np.memmap) or not isinstance(whole.base, mmap.mmap):
+        return None
+    # In mode "c", changes are not written to the file.
+    if whole.filename is None or whole.mode == "c" or not _is_still_the_file(whole):
+        return None
+    offset = whole.offset + value.ctypes.data - whole.ctypes.data
+    return MappedArray(
+        os.fspath(whole.filename),
+        offset,
+        value.shape,
+        value.strides,
+        value.dtype,
+        value.flags.writeable,
+        type(value) is np.memmap,
+    )
+
+
+def _is_still_the_file(whole: "np.memmap[Any, Any]") -> bool:
+    try:
+        again = np.memmap(str(whole.filename), np.uint8, "r", whole.offset, (whole.nbytes,))
+    except (OSError, ValueError):
+        return False
+    held = np.asarray(whole).ravel("K").view(np.uint8)
+    # An odd step meets every byte of an element, not only the same one of each.
+    step = (whole.nbytes // _PROBES) | 1
+    return np.array_equal(held[::step], again[::step])

@@ -12,7 +12,7 @@ from absl import flags
 from materialize import build, indexed
 from materialize.keys import memory
 from materialize.keys.hasher import Hasher
-from materialize.keys.libraries.numpy import ArrayBytes
+from materialize.keys.libraries.arrays import ArrayBytes
 from tests.keys.support import cell, changes, key, key_of, reading, since
 from tests.support.helpers import write_script
 

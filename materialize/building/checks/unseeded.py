@@ -18,9 +18,9 @@ from materialize.building.checks.probe import probe_here
 from materialize.building.workers.drawing import Producer
 from materialize.errors import SampleError, SourceError, warn
 from materialize.sources.adapters import Exhausted
-from materialize.sources.entropy import watching_entropy
 from materialize.sources.kinds import kind_of
 from materialize.sources.recipe import Recipe
+from materialize.sources.seeding import watching_entropy
 
 _SOURCE_FAILED = (SourceError, SampleError, Exhausted)
 

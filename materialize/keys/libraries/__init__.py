@@ -1,7 +1,7 @@
-"""What has to be known of particular libraries: one module for each, which never imports it first.
+"""What counts of particular libraries' objects. None of those libraries is imported first.
 
-Most libraries need none, since any object that can be pickled counts by what pickle would see.
-A module's `content(value, rules)` gives simpler values, or None if it has nothing to say.
+Most need nothing here, since any object that can be pickled counts by what pickle would see.
+Each `of_LIBRARY(value, rules)` gives simpler values, or None if it has nothing to say.
 """
 
 import random
@@ -10,54 +10,35 @@ from typing import Any
 
 import numpy as np
 
-from materialize.keys.libraries import (
-    absl,
-    albumentations,
-    datasets,
-    gin,
-    grain,
-    imgaug,
-    keras,
-    kornia,
-    ml_collections,
-    monai,
-    numpy,
-    omegaconf,
-    pandas,
-    progress_bars,
-    python,
-    scipy,
-    tensorflow,
-    torch,
-)
-from materialize.keys.rules import Reach, Rules
-from materialize.keys.settings import Setting
+from materialize.keys.libraries import arrays, configs, pipelines, randomness
+from materialize.keys.libraries.configs import Setting
+from materialize.keys.project import Reach, Rules
 from materialize.sources.kinds import is_a, package_of
 
 # By the package of the value's class, or of any of its bases.
 _CONTENT: dict[str, Callable[[Any, Rules], Any]] = {
-    "absl": absl.content,
-    "albumentations": albumentations.content,
-    "datasets": datasets.content,
-    "gin": gin.content,
-    "grain": grain.content,
-    "imgaug": imgaug.content,
-    "keras": keras.content,
-    "keras_preprocessing": keras.content,
-    "kornia": kornia.content,
-    "ml_collections": ml_collections.content,
-    "monai": monai.content,
-    "multiprocessing": python.content,
-    "numpy": numpy.content,
-    "omegaconf": omegaconf.content,
-    "pandas": pandas.content,
-    "random": python.content,
-    "rich": progress_bars.content,
-    "scipy": scipy.content,
-    "tensorflow": tensorflow.content,
-    "tf_keras": keras.content,
-    "torch": torch.content,
-    "tqdm": progress_bars.content,
+    "absl": configs.of_absl,
+    "albumentations": pipelines.of_albumentations,
+    "datasets": pipelines.of_datasets,
+    "gin": configs.of_gin,
+    "grain": pipelines.of_grain,
+    "imgaug": pipelines.of_imgaug,
+    "keras": pipelines.of_keras,
+    "keras_preprocessing": pipelines.of_keras,
+    "kornia": pipelines.of_kornia,
+    "ml_collections": configs.of_ml_collections,
+    "monai": pipelines.of_monai,
+    "multiprocessing": randomness.of_python,
+    "numpy": arrays.of_numpy,
+    "omegaconf": configs.of_omegaconf,
+    "pandas": arrays.of_pandas,
+    "random": randomness.of_python,
+    "rich": pipelines.of_progress_bars,
+    "scipy": arrays.of_scipy,
+    "tensorflow": pipelines.of_tensorflow,
+    "tf_keras": pipelines.of_keras,
+    "torch": arrays.of_torch,
+    "tqdm": pipelines.of_progress_bars,
 }
 
 
@@ -71,17 +52,17 @@ def content_of(value: Any, rules: Rules) -> Any:
 
 def settings(rules: Rules, reach: Reach) -> Iterator[Setting]:
     """Values that a library holds on behalf of the code that has been reached."""
-    yield from absl.settings(rules, reach)
-    yield from gin.settings(reach)
+    yield from configs.absl_settings(rules, reach)
+    yield from configs.gin_settings(reach)
 
 
 def is_unseeded(generator: Any, rules: Rules) -> bool:
     """Whether a generator's numbers come from the system. `rules` are those of a finished walk."""
     if id(generator) in rules.unseeded:
         return True
-    if isinstance(generator, np.random.Generator) and not numpy.follows_its_seed(generator):
+    if isinstance(generator, np.random.Generator) and not randomness.follows_its_seed(generator):
         return False
-    return content_of(generator, rules) is numpy.UNSEEDED
+    return content_of(generator, rules) is randomness.UNSEEDED
 
 
 def generator_kind(value: Any) -> str | None:

@@ -1,15 +1,19 @@
-"""Which members of the user's classes count, and which are made by Python or a library."""
+"""Which of the members and variables that the user's code reaches count.
+
+Those that Python or a library adds to a class do not. Nor does a variable that the code only
+records to: `calls.append(image)` cannot affect a sample. `noise.add(image)` looks alike, and can.
+"""
 
 import dataclasses
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+from materialize.keys.code import ANY_ITEM, Call, facts_of
 from materialize.keys.parts import Unnamed
-from materialize.keys.project import Project
-from materialize.keys.rules import Rules
+from materialize.keys.project import Project, Rules
 from materialize.sources.kinds import is_keras_source
-from materialize.sources.own_generators import ANNOTATORS
+from materialize.sources.recipe import ANNOTATORS
 
 _PLUMBING = {"_abc_impl", "_is_protocol", "_field_defaults", "_api_export_path"}
 _SLOT_TYPES = ("member_descriptor", "_tuplegetter")
@@ -79,3 +83,40 @@ def _of_pydantic_field(field: Any) -> Any:
     """Pydantic converts a value to its field's type, so the type counts too."""
     kind = field.annotation if inspect.isclass(field.annotation) else None
     return Unnamed((field.default, field.default_factory, field.alias, kind))
+
+
+_MOST_ITEMS = 256
+
+
+def is_only_recorded_to(value: Any, calls: Iterable[Call], project: Project) -> bool:
+    """Whether none of these calls on the value runs code of the user's that does more than that."""
+    for call in calls:
+        for receiver in _receivers(value, call[:-1]):
+            method = inspect.getattr_static(receiver, call[-1], None)
+            if _may_act(method, receiver, project):
+                return False
+    return True
+
+
+def _receivers(value: Any, path: Call) -> Iterator[Any]:
+    """The objects that `value.a[i].b` may be, found without running any of their code."""
+    if not path:
+        yield value
+    elif path[0] != ANY_ITEM:
+        yield from _receivers(inspect.getattr_static(value, path[0], None), path[1:])
+    elif isinstance(value, dict | list | tuple) and len(value) <= _MOST_ITEMS:
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _receivers(item, path[1:])
+
+
+def _may_act(method: Any, receiver: Any, project: Project) -> bool:
+    if inspect.ismodule(receiver):
+        return project.owns(vars(receiver)) and callable(method)
+    function = inspect.unwrap(getattr(method, "__func__", method))
+    function = getattr(function, "func", function)
+    if not inspect.isfunction(function):
+        return callable(function) and project.defines(type(function))
+    if not project.defines(function):
+        return False
+    is_bound = method is function and not inspect.isclass(receiver)
+    return not (is_bound and facts_of(function.__code__).only_records)

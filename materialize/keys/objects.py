@@ -1,16 +1,20 @@
-"""Sees any object as pickle would: completely, or not at all. Nothing is pickled."""
+"""What counts of any other object: all that pickle would see, less what it keeps from its last use.
 
+Nothing is pickled.
+"""
+
+import ast
 import copyreg
 import dataclasses
 import functools
 import inspect
+import textwrap
 import warnings
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from materialize.keys import parts
-from materialize.keys.parts import Attributes, Group, Named, Unnamed
-from materialize.keys.rules import Rules
+from materialize.keys.parts import Attributes, Group, Named, Unnamed, attribute, items_of
+from materialize.keys.project import Rules
 
 # Positions in what `__reduce_ex__` returns.
 _ARGUMENTS, _STATE, _DICT_ITEMS = 1, 2, 4
@@ -34,7 +38,7 @@ def as_pickle_sees(
         skipped = {*without, *_private_memos(value, items[_STATE], rules)}
         items[_STATE] = _state(value, _without(items[_STATE], skipped, rules), contents)
     if len(items) > _DICT_ITEMS and items[_DICT_ITEMS] is not None:
-        items[_DICT_ITEMS] = Group(list, parts.items_of(items[_DICT_ITEMS]))
+        items[_DICT_ITEMS] = Group(list, items_of(items[_DICT_ITEMS]))
     items[_ARGUMENTS] = _arguments(value, items[_ARGUMENTS], rules)
     return Group(list, items)
 
@@ -80,4 +84,80 @@ def _state(value: Any, state: Any, contents: tuple[str, ...]) -> Any:
 
 def _fields(names: Any, values: Any) -> list[Named]:
     pairs = zip(names, values, strict=True)
-    return [Named(parts.attribute(name), value) for name, value in pairs]
+    return [Named(attribute(name), value) for name, value in pairs]
+
+
+_ENTRY_POINTS = ("__call__", "forward", "randomize")
+
+
+def scratch_attributes(transform: object) -> frozenset[str]:
+    kind: Any = type(transform)
+    return _of_class(kind)
+
+
+@functools.lru_cache(1024)
+def _of_class(kind: type) -> frozenset[str]:
+    """Those that a call assigns, unless the constructor makes them from its arguments."""
+    assigned: set[str] = set()
+    for method in _methods_reached(kind, _ENTRY_POINTS):
+        assigned.update(name for name, _ in _assignments(method))
+    for constructor in _definitions(kind, "__init__"):
+        for name, value in _assignments(constructor):
+            if _uses_variables(value, constructor):
+                assigned.discard(name)
+    return frozenset(assigned)
+
+
+def _methods_reached(kind: type, first: tuple[str, ...]) -> Iterator[ast.AST]:
+    waiting, known = list(first), set(first)
+    while waiting:
+        for method in _definitions(kind, waiting.pop()):
+            yield method
+            names = {node.attr for node in _attributes_of_self(method)}
+            waiting += names - known
+            known |= names
+
+
+def _definitions(kind: type, name: str) -> Iterator[ast.AST]:
+    for base in kind.__mro__:
+        method = vars(base).get(name)
+        # torch.nn.Module is large, and keeps no such notes.
+        if inspect.isfunction(method) and not base.__module__.startswith("torch."):
+            yield _tree(method)
+
+
+@functools.lru_cache(4096)
+def _tree(method: Any) -> ast.AST:
+    try:
+        return ast.parse(textwrap.dedent(inspect.getsource(method)))
+    except (OSError, SyntaxError, TypeError):
+        return ast.Pass()
+
+
+def _attributes_of_self(tree: ast.AST) -> Iterator[ast.Attribute]:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) == "self":
+            yield node
+
+
+def _assignments(method: ast.AST) -> Iterator[tuple[str, ast.AST]]:
+    """Each `self.name = value` in which the value does not come from the attribute itself."""
+    for node in ast.walk(method):
+        if not isinstance(node, ast.Assign | ast.AnnAssign) or node.value is None:
+            continue
+        read = {attribute.attr for attribute in _attributes_of_self(node.value)}
+        for target in _attributes_of_self(node):
+            if isinstance(target.ctx, ast.Store) and target.attr not in read:
+                yield target.attr, node.value
+
+
+def _uses_variables(value: ast.AST, function: ast.AST) -> bool:
+    variables = set()
+    for node in ast.walk(function):
+        if isinstance(node, ast.arg):
+            variables.add(node.arg)
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            variables.add(node.id)
+    # What comes from other attributes counts through those.
+    variables.discard("self")
+    return any(isinstance(node, ast.Name) and node.id in variables for node in ast.walk(value))
