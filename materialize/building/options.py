@@ -16,7 +16,7 @@ import humanfriendly
 from materialize.errors import UsageError
 from materialize.limits import MAX_SAMPLES, flag, whole_number
 from materialize.schema.codecs import parse_codecs
-from materialize.schema.signature import Signature, parse_signature
+from materialize.schema.samples import Signature, parse_signature
 from materialize.storage.manifest import Format
 
 OnStale = Literal["error", "rebuild", "reuse"]

@@ -18,10 +18,9 @@ from materialize.limits import as_index
 from materialize.reading.arrays import ArrayReader
 from materialize.reading.arrays_column import field_number, read_column, refuse_as_label
 from materialize.reading.arrays_text import comparable_samples
-from materialize.sampling.indices import checked_indices, checked_selection
+from materialize.sampling.indices import balancing_weights, checked_indices, checked_selection
 from materialize.sampling.options import Fields, PadTo, PadValue, Shuffle, read_options
 from materialize.sampling.splits import Split
-from materialize.sampling.weights import balancing_weights
 from materialize.schema.fields import Schema
 from materialize.storage.manifest import Manifest
 from materialize.storage.stores import LocalStore, Store
@@ -258,7 +257,7 @@ class Cache:
         return f"<Cache of {samples} at {self.path}: {manifest.format}, {size}{window}>"
 
     def _repr_html_(self) -> str:
-        from materialize.preview.notebook import summary_html
+        from materialize.preview.drawing import summary_html
 
         samples = (self[index] for index in range(min(self._count, _THUMBNAILS)))
         return summary_html(repr(self), self._schema, samples)

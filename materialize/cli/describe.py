@@ -1,24 +1,28 @@
-"""The `info` command, which describes one cache."""
+"""The commands that look at one cache: `info` and `verify`."""
 
+import contextlib
 import json
 from typing import Any
 
 import click
 from humanfriendly import format_size
 
-from materialize.cache import finished_manifest
-from materialize.cache.stored import stored_bytes
-from materialize.cli.describe_inputs import harmless, input_facts, input_rows
-from materialize.cli.places import config_option, find_place, place_argument
-from materialize.errors import CorruptCacheError
-from materialize.preview.counts import label_counts
+from materialize.building.planning.survey import Stored, survey
+from materialize.building.planning.updates import compare
+from materialize.cache import finished_manifest, note_damage
+from materialize.cache.stored import inspected_manifest, stored_bytes
+from materialize.cli.jobs import Job, config_option, find_place, opened_quietly, place_argument
+from materialize.cli.terminal import note
+from materialize.errors import CorruptCacheError, MaterializeError
+from materialize.preview.labels import label_counts
 from materialize.reading.arrays import ArrayReader
 from materialize.schema.fields import Field
 from materialize.storage.block import Span, cut
+from materialize.storage.folder import DAMAGE_NOTE
 from materialize.storage.manifest import Manifest
 from materialize.storage.sizes import field_sizes
 from materialize.storage.stores import Store
-from materialize.storage.verify import damage_error, evident_damage
+from materialize.storage.verify import damage_error, evident_damage, wrong_bytes
 from materialize.text import counted
 
 # A bucket sends far more than is asked of it, so a larger cache there is only described.
@@ -27,6 +31,9 @@ _MOST_ROWS_MEASURED = 500_000
 _RUNS, _RUN_LENGTH = 200, 100
 _MOST_VALUES_SHOWN = 10
 _NEXT_LINE = "\n" + " " * 9
+
+_MOST_SKIPS_SHOWN = 10
+_LONGEST_ERROR = 200
 
 
 @click.command(short_help="Describe a cache.")
@@ -40,7 +47,7 @@ def info(path: str, config: str | None, as_json: bool) -> None:
     """
     store, job = find_place(path, config)
     manifest = finished_manifest(store)
-    facts = _facts(store, manifest) | input_facts(store, manifest, job)
+    facts = _facts(store, manifest) | _input_facts(store, manifest, job)
     try:
         if damage := evident_damage(store, manifest):
             raise damage_error(store, damage)
@@ -118,7 +125,7 @@ def _as_text(facts: dict[str, Any]) -> str:
         "samples": samples,
         "fields": _NEXT_LINE.join(fields),
         "counts": _NEXT_LINE.join(_count_lines(facts)),
-        **{heading: _NEXT_LINE.join(lines) for heading, lines in input_rows(facts).items()},
+        **{heading: _NEXT_LINE.join(lines) for heading, lines in _input_rows(facts).items()},
         "format": facts["format"],
         "size": f"{format_size(facts['bytes'])} in {shards}",
         "key": facts["key"],
@@ -127,7 +134,7 @@ def _as_text(facts: dict[str, Any]) -> str:
 
 
 def _field_line(field: dict[str, Any], is_estimate: bool) -> str:
-    line = f"{harmless(field['name'])}: {field['dtype']} {field['shape']}"
+    line = f"{_harmless(field['name'])}: {field['dtype']} {field['shape']}"
     if "codec" in field:
         line += f" as {field['codec']}"
     if "bytes" in field:
@@ -145,11 +152,89 @@ def _count_lines(facts: dict[str, Any]) -> list[str]:
         shown = []
         for value, count in list(counts.items())[:_MOST_VALUES_SHOWN]:
             share = f"{100 * count / total:.3g}%"
-            label = harmless(value) or "''"
+            label = _harmless(value) or "''"
             shown.append(f"{label}: {share}" if is_estimate else f"{label}: {count:,} ({share})")
         if rest := len(counts) - len(shown):
             shown.append(f"and {rest:,} more")
-        lines.append(f"{harmless(name)} = {', '.join(shown)}")
+        lines.append(f"{_harmless(name)} = {', '.join(shown)}")
     if lines and is_estimate:
         lines.append(f"(estimated from {counted(total, 'sample')}, so rare values may be missing)")
     return lines
+
+
+def _input_facts(store: Store, manifest: Manifest, job: Job | None) -> dict[str, Any]:
+    part = manifest.part
+    return {
+        "inputs": len(manifest.inputs.ids) if manifest.inputs else None,
+        "part": [part.index, part.count] if part else None,
+        "skipped": [{"id": skip.id, "error": skip.error} for skip in manifest.skipped],
+        "last_update": list(manifest.last_update),
+        "input_changes": _input_changes(store, job) if job and manifest.inputs else None,
+    }
+
+
+def _input_changes(store: Store, job: Job) -> list[str] | None:
+    """How the inputs that the config's source has now differ, or None if that is not known."""
+    try:
+        with opened_quietly(job) as request:
+            stored = survey(store, request.scope).cache
+            if request.inputs is None or not isinstance(stored, Stored):
+                return None
+            return compare(request, stored).lines()
+    except (MaterializeError, OSError) as error:
+        note(f"Note: the inputs were not compared with the source's. {_harmless(str(error))}")
+        return None
+
+
+def _input_rows(facts: dict[str, Any]) -> dict[str, list[str]]:
+    """The lines to show, by their heading."""
+    rows = {}
+    if facts["part"]:
+        index, count = facts["part"]
+        rows["part"] = [f"{index}/{count}, for `materialize merge`"]
+    if facts["inputs"] is not None:
+        rows["inputs"] = [f"{facts['inputs']:,}"]
+    rows["skipped"] = _skip_lines(facts["skipped"])
+    rows["updated"] = [_harmless(line) for line in facts["last_update"]]
+    if facts["input_changes"] is not None:
+        changes = [_harmless(line) for line in facts["input_changes"]]
+        rows["now"] = changes or ["the source has the same inputs"]
+    return rows
+
+
+def _skip_lines(skipped: list[dict[str, Any]]) -> list[str]:
+    if not skipped:
+        return []
+    ways = "build(..., retry_skipped=True) or `materialize warm --retry-skipped`"
+    lines = [f"{len(skipped):,}; once mended, try again with {ways}"]
+    for skip in skipped[:_MOST_SKIPS_SHOWN]:
+        lines.append(f"{skip['id']!r}: {_harmless(skip['error'][:_LONGEST_ERROR])}")
+    if len(skipped) > _MOST_SKIPS_SHOWN:
+        lines.append(f"and {len(skipped) - _MOST_SKIPS_SHOWN:,} more, which --json lists")
+    return lines
+
+
+def _harmless(text: str) -> str:
+    """The user's text on one line, with nothing that a terminal would take for a command."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+
+
+@click.command(short_help="Check every byte of a cache.")
+@place_argument
+@config_option
+def verify(path: str, config: str | None) -> None:
+    """Read every byte of a cache, and name each damaged file.
+
+    Give its PATH, or its NAME in the config file. In a local folder, the next `warm` remakes
+    only what is damaged. In a bucket, `copy` an undamaged cache over it.
+    """
+    store = find_place(path, config).store
+    manifest, damage = inspected_manifest(store, lambda one: wrong_bytes(store, one.shards))
+    if damage:
+        raise note_damage(store, damage)
+    size = format_size(stored_bytes(manifest))
+    click.echo(f"{store.url} is intact: {counted(manifest.count, 'sample')}, {size}.")
+    if DAMAGE_NOTE in store.sizes():
+        # The files have been restored since an earlier check.
+        with contextlib.suppress(OSError):
+            store.remove(DAMAGE_NOTE)

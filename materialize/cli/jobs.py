@@ -1,21 +1,24 @@
-"""Turns SOURCE, the config file and the build flags into requests."""
+"""Finds what a command is about: requests from SOURCE, the config and the flags, or one cache."""
 
 import contextlib
 import os
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import click
 
 from materialize.building.options import FLAGS, REFERENCES, Flag
 from materialize.building.request import Request, make_request
-from materialize.cli.config import find_config
-from materialize.cli.importing import Importer, suggestion
-from materialize.cli.values import codec_pairs, keyword, literal, sample_count
-from materialize.errors import UsageError
+from materialize.cache.local_copy import open_for_python
+from materialize.cli.project import Importer, find_config, suggestion
+from materialize.cli.terminal import codec_pairs, keyword, literal, sample_count
+from materialize.errors import CacheNotFoundError, UsageError
+from materialize.storage.folder import is_ours
 from materialize.storage.places import open_store
+from materialize.storage.stores import Store
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 
@@ -162,3 +165,54 @@ def _refuse_shared_paths(jobs: list[Job]) -> None:
                     f"Caches {owners[place]!r} and {job.name!r} would share {place}. "
                     "Give each a path of its own, or name just one of them."
                 )
+
+
+place_argument = click.argument("path", metavar="PATH|NAME")
+config_option = click.option(
+    "--config", metavar="FILE", help="TOML file that has the NAME [default: pyproject.toml]."
+)
+
+
+class Place(NamedTuple):
+    store: Store
+    # The config's entry, if the cache was given by its name.
+    job: Job | None = None
+
+
+def find_place(target: str, config: str | None) -> Place:
+    """A folder that holds a cache wins over a name, unless --config says that a name is meant."""
+    if config is not None:
+        return _named_place(target, config)
+    if "://" in target or _holds_a_cache(Path(target).expanduser()):
+        return Place(open_for_python(target))
+    try:
+        file, caches = find_config(None)
+    except UsageError:
+        # With no list of caches it can only be a path. --config shows what is wrong with a list.
+        return Place(open_for_python(target))
+    if target in caches:
+        return _named_place(target, None)
+    raise CacheNotFoundError(
+        f"There is no cache at {open_for_python(target).url}, and {file} has none named "
+        f"{target!r}.{suggestion(target, caches)} It lists {', '.join(caches)}."
+    )
+
+
+def _holds_a_cache(folder: Path) -> bool:
+    return folder.is_dir() and any(is_ours(entry.name) for entry in folder.iterdir())
+
+
+def _named_place(name: str, config: str | None) -> Place:
+    (job,) = jobs_of((name,), config)
+    if job.place:
+        return Place(open_for_python(job.place), job)
+    # The folder is named after the key, and only the source can give that.
+    with opened_quietly(job) as request:
+        return Place(open_for_python(request.url), job)
+
+
+@contextlib.contextmanager
+def opened_quietly(job: Job) -> Iterator[Request]:
+    """What the source's module prints goes to standard error, so that JSON stays readable."""
+    with contextlib.redirect_stdout(sys.stderr), job.opened() as request:
+        yield request

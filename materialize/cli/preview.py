@@ -1,5 +1,6 @@
-"""The `preview` command."""
+"""The `preview` command. It draws an unfinished build too, and does not disturb one that runs."""
 
+import contextlib
 import itertools
 from pathlib import Path
 from typing import NamedTuple
@@ -7,14 +8,18 @@ from typing import NamedTuple
 import click
 
 from materialize.cache import finished_manifest
-from materialize.cli.places import config_option, find_place, place_argument
+from materialize.cli.jobs import config_option, find_place, place_argument
 from materialize.errors import CacheNotFoundError, CorruptCacheError, UsageError
-from materialize.preview.choosing import choose
-from materialize.preview.unfinished import samples_so_far
+from materialize.preview.labels import choose
 from materialize.reading.arrays import ArrayReader
-from materialize.storage.folder import as_folder
+from materialize.schema.fields import Schema
+from materialize.schema.tree import Unstorable
+from materialize.storage.block import BlockReader, Span
+from materialize.storage.chunk import Chunk, read_chunk
+from materialize.storage.folder import Folder, as_folder
 from materialize.storage.manifest import Manifest, read_manifest
 from materialize.storage.stores import Store
+from materialize.storage.table import AFTER
 from materialize.text import counted
 
 _PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")
@@ -60,7 +65,7 @@ def preview(
 
     Give its PATH, or its NAME in the config file. A build need not be finished.
     """
-    from materialize.preview.sheet import contact_sheet
+    from materialize.preview.drawing import contact_sheet
 
     file = Path(output).expanduser()
     if file.suffix.lower() not in _PICTURE_SUFFIXES:
@@ -102,7 +107,7 @@ def _find_samples(store: Store) -> _Samples:
     folder = as_folder(store)
     draft = folder.read_draft() if folder else None
     if folder and draft:
-        reader, finished = samples_so_far(folder, draft), read_manifest(folder)
+        reader, finished = _samples_so_far(folder, draft), read_manifest(folder)
         if reader and reader.ends[-1] > _samples_in_common(finished, draft):
             return _Samples(reader, is_unfinished=True)
         if not finished:
@@ -120,3 +125,36 @@ def _samples_in_common(finished: Manifest | None, draft: Manifest) -> int:
     if finished and (finished.key, finished.lineage) == (draft.key, draft.lineage):
         return finished.count
     return 0
+
+
+def _samples_so_far(folder: Folder, draft: Manifest) -> ArrayReader | None:
+    """In the source's order, with gaps where a worker is behind the others."""
+    schema, spans, cursor = draft.schema, draft.spans(folder), draft.stop
+    for chunk in _chunks(folder, draft):
+        if chunk.schema is None or chunk.block.stop <= cursor:
+            continue
+        # The build is about to stop at a chunk that does not fit the others, or has moved it.
+        with contextlib.suppress(Unstorable, CorruptCacheError):
+            span = _rows_after(cursor, chunk.span(folder.journal.path), chunk.schema)
+            schema = schema.widened(chunk.schema) if schema else chunk.schema
+            spans.append(span)
+            cursor = chunk.block.stop
+    return ArrayReader(schema, spans) if schema and spans else None
+
+
+def _rows_after(cursor: int, span: Span, schema: Schema) -> Span:
+    """A shard may have closed in the middle of a chunk, and so hold its first rows already."""
+    if span.block.first >= cursor:
+        return span
+    with BlockReader(span, schema) as reader:
+        earlier = sum(int((table[:, AFTER] <= cursor).sum()) for _, table in reader.tables())
+    return span._replace(low=earlier)
+
+
+def _chunks(folder: Folder, draft: Manifest) -> list[Chunk]:
+    chunks = []
+    for name in folder.chunk_names(draft.lineage):
+        # It was sealed into a shard just now, or cut short by a power failure.
+        with contextlib.suppress(FileNotFoundError, CorruptCacheError):
+            chunks.append(read_chunk(folder.journal.path / name))
+    return sorted(chunks, key=lambda chunk: chunk.block.first)

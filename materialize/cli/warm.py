@@ -2,23 +2,32 @@
 
 import sys
 import threading
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 
 from materialize.building.builder import carry_out, plan_for
-from materialize.building.planning.plan import Hit, changes_of
-from materialize.building.planning.survey import Stored, survey
-from materialize.building.reports import warn_if_short
+from materialize.building.checks.spot_check import spot_checked
+from materialize.building.planning.plan import (
+    Hit,
+    changes_of,
+    decide,
+    has_enough,
+    needs_other_codecs,
+)
+from materialize.building.planning.staleness import describe
+from materialize.building.planning.survey import Found, Stored, survey
+from materialize.building.planning.updates import compare
+from materialize.building.reports import warn_if_reused, warn_if_short, warn_of_skips
+from materialize.building.request import Request
 from materialize.building.stopping import Stopped, check_stop, stoppable
-from materialize.cache import mark_used
-from materialize.cli.checking import state_of
+from materialize.cache import finished_manifest, mark_used
 from materialize.cli.jobs import Job, build_parameters, jobs_of
-from materialize.cli.reporting import Exit, note, report
-from materialize.cli.values import duration
-from materialize.errors import MaterializeError, UsageError
+from materialize.cli.terminal import Exit, duration, note, report
+from materialize.errors import CacheNotFoundError, CorruptCacheError, MaterializeError, UsageError
 from materialize.keys.code import short_hash
 from materialize.storage.places import open_store
+from materialize.storage.stores import Store
 from materialize.text import counted
 
 
@@ -102,7 +111,7 @@ def _warm(job: Job, refresh: bool, stop: threading.Event) -> None:
 
 def _check(job: Job) -> bool:
     with job.opened() as request:
-        state = state_of(request, open_store(request.url))
+        state = _state_of(request, open_store(request.url))
     click.echo(f"{job.name}: {state.text}")
     return state.is_warm
 
@@ -124,3 +133,51 @@ def key(**parameters: Any) -> None:
             counts.append(str(request.n or "all"))
     digest = digests[0] if len(digests) == 1 else short_hash(" ".join(digests))
     click.echo(f"{digest}-{'_'.join(formats)}-{'_'.join(counts)}")
+
+
+class _State(NamedTuple):
+    is_warm: bool
+    text: str
+
+
+def _state_of(request: Request, store: Store) -> _State:
+    found = spot_checked(request, store, survey(store, request.scope))
+    plan = decide(request, found)
+    if isinstance(plan, Hit):
+        warn_if_reused(request, plan)
+        warn_of_skips(store.url, plan.cache)
+        return _State(True, f"warm, {counted(plan.cache.count, 'sample')} at {store.url}")
+    if isinstance(found.cache, Stored):
+        return _State(False, _why_not_enough(request, found.cache, store))
+    return _State(False, _why_no_cache(found, store))
+
+
+def _why_no_cache(found: Found, store: Store) -> str:
+    try:
+        finished_manifest(store)
+    except CacheNotFoundError as error:
+        return f"{'unfinished' if found.draft else 'missing'}. {error}"
+    except CorruptCacheError as error:
+        return f"damaged. {error}"
+    return f"finished just now at {store.url}. Check again."
+
+
+def _why_not_enough(request: Request, stored: Stored, store: Store) -> str:
+    cache, options = stored.manifest, request.options
+    changes = changes_of(request, stored)
+    if changes and options.on_stale != "reuse":
+        return f"stale at {store.url}:{describe(changes)}"
+    if (update := compare(request, stored)).is_needed:
+        return (
+            f"{'stale' if update.is_stale else 'short'} at {store.url}:{describe(update.lines())}"
+        )
+    if options.retry_skipped and cache.skipped:
+        return f"short, {len(cache.skipped):,} skipped at {store.url}"
+    if options.format not in (None, cache.format):
+        return f"stored as {cache.format}, not {options.format}, at {store.url}"
+    if needs_other_codecs(request, cache):
+        return f"stored with other codecs at {store.url}"
+    if not has_enough(request, cache):
+        wanted = f"{request.n:,}" if request.n else "all"
+        return f"short, {cache.count:,} of {wanted} samples at {store.url}"
+    return f"damaged at {store.url}. `materialize verify` names the files."

@@ -12,7 +12,7 @@ from materialize.errors import StaleCacheError, UsageError
 from materialize.keys.files import file_ingredients
 from materialize.keys.key import Key
 from materialize.maintenance.tf_cache_reader import TfCacheReader
-from materialize.schema.signature import parse_signature
+from materialize.schema.samples import parse_signature
 from materialize.schema.tree import Tree, flatten
 from materialize.sources.indexed import indexed
 from materialize.storage.manifest import Format

@@ -1,10 +1,15 @@
-"""Finds the caches under a folder, without touching their times or following a link."""
+"""Finds the caches under a folder, and deletes those that were used longest ago.
 
+Finding them touches none of their times, and follows no link.
+"""
+
+import contextlib
 import os
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from materialize.errors import CorruptCacheError, MaterializeError
 from materialize.storage.folder import (
@@ -24,6 +29,8 @@ from materialize.storage.packs import PACKS, REST
 from materialize.storage.verify import wrong_sizes
 
 State = Literal["finished", "refreshed", "unfinished", "building", "damaged", "unreadable"]
+
+_BEING_BUILT = "it is being built"
 
 
 @dataclass(frozen=True)
@@ -55,7 +62,7 @@ def own_files(path: Path) -> list[Path]:
     return sorted(files, key=lambda file: (file.name != MANIFEST, file.name != DRAFT, file))
 
 
-def is_in_packs(path: Path) -> bool:
+def _is_in_packs(path: Path) -> bool:
     """Whether it is a bucket that is mounted, or that another tool has copied."""
     return (path / PACKS).is_dir()
 
@@ -98,7 +105,7 @@ def _size(file: Path) -> int:
 
 def _entry(path: Path) -> Iterator[Entry]:
     last_used, files = path.stat().st_mtime, own_files(path)
-    if is_in_packs(path):
+    if _is_in_packs(path):
         files += _packed_files(path)
     state: State
     try:
@@ -115,7 +122,7 @@ def _entry(path: Path) -> Iterator[Entry]:
 
 
 def _inspect(folder: Folder) -> tuple[State, int | None, Manifest | None]:
-    store = PackedStore(folder) if is_in_packs(folder.path) else folder
+    store = PackedStore(folder) if _is_in_packs(folder.path) else folder
     if manifest := read_manifest(store):
         if (folder.path / DAMAGE_NOTE).exists() or wrong_sizes(store, manifest.shards):
             return "damaged", manifest.count, manifest
@@ -123,3 +130,62 @@ def _inspect(folder: Folder) -> tuple[State, int | None, Manifest | None]:
     if draft := folder.read_draft():
         return "unfinished", folder.committed(draft), draft
     return "unfinished", None, None
+
+
+class Verdict(NamedTuple):
+    entry: Entry
+    # Why a cache that was due to go has stayed.
+    spared: str | None
+    failed: bool = False
+
+
+def prune(
+    root: Path, *, older_than: float | None, max_size: int | None, dry_run: bool = False
+) -> Iterator[Verdict]:
+    """Deletes caches unused for `older_than` seconds, then more until `max_size` bytes remain."""
+    entries = sorted(find_caches(root), key=lambda entry: entry.last_used)
+    total, now = sum(entry.bytes for entry in entries), time.time()
+    for entry in entries:
+        too_old = older_than is not None and now - entry.last_used > older_than
+        if not too_old and (max_size is None or total <= max_size):
+            return
+        try:
+            verdict = Verdict(entry, _reason_to_spare(entry))
+            if not verdict.spared and not dry_run:
+                _delete(Folder(entry.path))
+        except BlockingIOError:
+            verdict = Verdict(entry, _BEING_BUILT)
+        except (MaterializeError, OSError) as error:
+            verdict = Verdict(entry, str(error), failed=True)
+        if not verdict.spared:
+            total -= entry.bytes
+        yield verdict
+
+
+def _reason_to_spare(entry: Entry) -> str | None:
+    # All this comes before locking, which would itself count as a use.
+    if entry.state == "building":
+        return _BEING_BUILT
+    if entry.state == "unreadable":
+        return "it cannot be read, so its files cannot be told from others"
+    if _is_in_packs(entry.path):
+        return "it is a bucket's folder, whose readers leave no trace"
+    if is_being_read(entry.path):
+        return "a dataset is reading it"
+    if entry.path.stat().st_mtime != entry.last_used:
+        return "it was used just now"
+    return None
+
+
+def _delete(folder: Folder) -> None:
+    with folder.locked():
+        for file in own_files(folder.path):
+            if file.name != LOCK:
+                file.unlink(missing_ok=True)
+        _remove_if_empty(folder.journal.path)
+    _remove_if_empty(folder.path)
+
+
+def _remove_if_empty(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        path.rmdir()

@@ -14,15 +14,26 @@ import tensorflow as tf
 
 from materialize.errors import MaterializeError
 from materialize.limits import MAX_SAMPLE_BYTES
-from materialize.reading import headers
 from materialize.reading.rows import from_bytes, require
-from materialize.schema.codecs import Codec, codec_named
-from materialize.schema.compression import SEGMENT_BYTES, ZLIB_HEADER
+from materialize.schema.codecs import Codec, codec_named, levels_of
+from materialize.schema.compression import (
+    JPEG_FRAME,
+    JPEG_FRAME_AT,
+    JPEG_START,
+    PNG_COLOUR_TYPES,
+    PNG_ROWS_AT,
+    PNG_START,
+    PNG_TAIL_BYTES,
+    SEGMENT_BYTES,
+    ZLIB_HEADER,
+)
 from materialize.schema.fields import Field, numpy_dtype
-from materialize.schema.precision import levels_of
 
 # Takes a condition for each row, and passes a tensor on only if all of them hold.
 Checked = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
+
+_HEAD_BYTES = 48
+_ZSTD_START = b"\x28\xb5\x2f\xfd"
 
 
 def check_supported(fields: Iterable[Field]) -> None:
@@ -76,9 +87,9 @@ def decode_rows(field: Field, name: str, raw: Any) -> Any:
         return (strings, shapes) if field.shape else strings
 
     if codec.kind == "jpeg":
-        values = checked(values, headers.is_jpeg_of(values, shapes))
+        values = checked(values, _is_jpeg_of(values, shapes))
     elif codec.kind == "png":
-        values = checked(values, headers.is_png_of(values, shapes, _pixel_dtype(field)))
+        values = checked(values, _is_png_of(values, shapes, _pixel_dtype(field)))
     if field.decoded.row_bytes:
         pixels = _each(lambda one: _numbers(field, codec, one), values, _pixel_dtype(field))
         return _widened(field, codec, tf.reshape(pixels, (-1, *field.shape)))
@@ -148,7 +159,7 @@ def _as_string(numbers: tf.Tensor) -> tf.Tensor:
 
 def _from_zstd(values: tf.Tensor, sizes: tf.Tensor, checked: Checked) -> tf.Tensor:
     # The op allocates what a frame's header says, and fills no more.
-    values = checked(values, headers.zstd_sizes(values) == sizes)
+    values = checked(values, _zstd_sizes(values) == sizes)
     strings = tf.io.decode_compressed(values, "ZSTD")
     return checked(strings, _lengths(strings) == sizes)
 
@@ -185,3 +196,75 @@ def _zlib_segments(values: tf.Tensor, counts: tf.Tensor, checked: Checked) -> tf
     body_sizes = checked(body_sizes, body_starts + body_sizes <= index_starts)
     bodies = tf.strings.reduce_join(tf.strings.substr(values, body_starts, body_sizes))
     return ZLIB_HEADER + tf.strings.substr(bodies, tf.cumsum(sizes, exclusive=True), sizes)
+
+
+def _is_jpeg_of(values: tf.Tensor, shapes: tf.Tensor) -> tf.Tensor:
+    """Whether each value is a baseline JPEG of its shape. A decoder refuses a second frame."""
+    heads = _heads(values)
+    height, width, channels = _dimensions(shapes)
+    conditions = [
+        _holds(heads, 0, JPEG_START),
+        _holds(heads, JPEG_FRAME_AT, JPEG_FRAME),
+        _big_endian(heads, JPEG_FRAME_AT + 5, 2) == height,
+        _big_endian(heads, JPEG_FRAME_AT + 7, 2) == width,
+        heads[:, JPEG_FRAME_AT + 9] == channels,
+        (channels == 1) | (channels == 3),
+    ]
+    return tf.reduce_all(conditions, 0)
+
+
+def _is_png_of(values: tf.Tensor, shapes: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    """Whether each is a PNG of its shape with nothing but pixels. Text chunks could inflate too."""
+    heads = _heads(values)
+    height, width, channels = _dimensions(shapes)
+    colour_types = [
+        (channels == count) & (heads[:, 25] == colour_type)
+        for count, colour_type in PNG_COLOUR_TYPES.items()
+    ]
+    rows_size = tf.cast(tf.strings.length(values), tf.int64) - PNG_ROWS_AT - PNG_TAIL_BYTES
+    conditions = [
+        _holds(heads, 0, PNG_START),
+        _big_endian(heads, 16, 4) == width,
+        _big_endian(heads, 20, 4) == height,
+        heads[:, 24] == 8 * dtype.size,
+        tf.reduce_any(colour_types, 0),
+        _big_endian(heads, PNG_ROWS_AT - 8, 4) == rows_size,
+        _holds(heads, PNG_ROWS_AT - 4, b"IDAT"),
+    ]
+    return tf.reduce_all(conditions, 0)
+
+
+def _zstd_sizes(values: tf.Tensor) -> tf.Tensor:
+    """The content size in each frame's header, or -1 where there is none below 4 GiB."""
+    heads = _heads(values)
+    # The byte that describes the header: RFC 8878, section 3.1.1.1.1.
+    size_flag, other_flags = heads[:, 4] // 64, heads[:, 4] % 64
+    is_one_segment = other_flags == 32
+    # Otherwise a byte for the window comes before the size.
+    size = tf.where(is_one_segment[:, None], heads[:, 5:9], heads[:, 6:10])
+    in_two_bytes = size[:, 0] + 256 * size[:, 1] + 256
+    in_four_bytes = _big_endian(size[:, ::-1], 0, 4)
+    stated = tf.where(size_flag == 1, in_two_bytes, tf.constant(-1, tf.int64))
+    stated = tf.where(size_flag == 2, in_four_bytes, stated)
+    stated = tf.where((size_flag == 0) & is_one_segment, size[:, 0], stated)
+    is_plain = _holds(heads, 0, _ZSTD_START) & (is_one_segment | (other_flags == 0))
+    return tf.where(is_plain, stated, tf.constant(-1, tf.int64))
+
+
+def _heads(values: tf.Tensor) -> tf.Tensor:
+    """The first bytes of each value as a row of numbers, padded with zeros."""
+    return tf.cast(tf.io.decode_raw(values, tf.uint8, fixed_length=_HEAD_BYTES), tf.int64)
+
+
+def _holds(heads: tf.Tensor, at: int, expected: bytes) -> tf.Tensor:
+    return tf.reduce_all(heads[:, at : at + len(expected)] == list(expected), 1)
+
+
+def _big_endian(heads: tf.Tensor, at: int, size: int) -> tf.Tensor:
+    weights = [256**power for power in reversed(range(size))]
+    return tf.reduce_sum(heads[:, at : at + size] * weights, 1)
+
+
+def _dimensions(shapes: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    """Height, width and channels. A shape of two dimensions has one channel."""
+    return shapes[:, 0], shapes[:, 1], tf.reduce_prod(shapes[:, 2:], 1)

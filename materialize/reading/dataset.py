@@ -1,37 +1,40 @@
-"""Puts a dataset together: sampling gives the order, a reader fetches, and decoding follows."""
+"""Puts a dataset together: sampling gives the order, a reader fetches, and decoding follows.
+
+It warns of choices that make reading slow, and of a resume that may not be what it seems.
+"""
 
 import dataclasses
+import os
+import platform
 from collections.abc import Callable
 from typing import Any
 
 import humanfriendly
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.util._pywrap_util_port import IsMklEnabled
 
-from materialize.errors import UsageError
+from materialize.errors import UsageError, warn
 from materialize.reading import embedded
-from materialize.reading.advice import advise_on_allocator, advise_on_shuffle, advise_on_start
+from materialize.reading.arrays_files import memory_bytes
 from materialize.reading.codecs import check_supported
-from materialize.reading.elements import elements_of
+from materialize.reading.elements import elements_of, single_samples, weigh_padding
 from materialize.reading.fields import ServedFields
-from materialize.reading.keras_guard import guard_keras
-from materialize.reading.lifetime import tensor_holding
+from materialize.reading.hosts import Note, attach_note, choose_seed, guard_keras, iteration_seeds
 from materialize.reading.mapped import MappedReader
-from materialize.reading.notes import Note, attach_note
-from materialize.reading.padded_batches import weigh_padding
 from materialize.reading.ranges import NEEDS_A_LOCAL_COPY, RangeReader
-from materialize.reading.single_samples import single_samples
+from materialize.reading.rows import served_bytes, stored_bytes_of
 from materialize.reading.stages import fast_flat_map
-from materialize.reading.take import stored_bytes_of
-from materialize.sampling.epochs import Epochs
-from materialize.sampling.options import ReadOptions
+from materialize.sampling.indices import Positions, Weights, checked_view, checked_weights
+from materialize.sampling.options import Epochs, ReadOptions, start_within_a_step
 from materialize.sampling.order import Order
-from materialize.sampling.seeds import choose_seed, iteration_seeds
-from materialize.sampling.views import Positions, checked_view
-from materialize.sampling.weights import Weights, checked_weights
 from materialize.schema.fields import Schema
 from materialize.storage.block import Span
 from materialize.storage.locks import Pin
+
+# glibc gives most buffers of this size fresh pages, and each of those faults.
+LARGE_BATCH_BYTES = 16 << 20
+_ALLOCATOR_SETTING = "TF_CPU_ALLOCATOR_USE_BFC"
 
 
 def element_spec(schema: Schema) -> Any:
@@ -61,9 +64,9 @@ def serve(
     check_supported(served.field for served in fields.served)
     reader = _reader(fields, spans, view, weights, epochs)
     advise_on_allocator(options, fields)
-    advise_on_start(epochs, in_stretches=options.in_blocks or isinstance(reader, RangeReader))
+    _advise_on_start(epochs, in_stretches=options.in_blocks or isinstance(reader, RangeReader))
     if isinstance(reader, MappedReader) and weights is None:
-        advise_on_shuffle(options, fields, spans, count)
+        _advise_on_shuffle(options, fields, spans, count)
 
     def iteration(seed: tf.Tensor) -> tf.data.Dataset:
         elements = elements_of(fields, reader.row_groups(seed), options)
@@ -86,7 +89,7 @@ def dataset_of(
     once = tf.data.Dataset.range(1)
     # Not take(1): the tf.data service would hand a seed, and so every sample, to each worker.
     seeds = tf.data.Dataset.zip(once, iteration_seeds(seed)) if options.shuffle else once
-    dataset = fast_flat_map(seeds, lambda *element: iteration(element[-1]), tensor_holding(pin))
+    dataset = fast_flat_map(seeds, lambda *element: iteration(element[-1]), pin)
     if options.batch_size is None:
         # Out here, a sample has one stage less to pass.
         dataset = single_samples(fields, dataset)
@@ -148,3 +151,66 @@ def _order(
             f"{humanfriendly.format_size(embedded.GRAPH_BYTES)}. Serve fewer samples at a time."
         )
     return order
+
+
+_told: set[str] = set()
+
+
+def advise_on_allocator(options: ReadOptions, fields: ServedFields) -> None:
+    largest_field = max(served.field.decoded.row_bytes for served in fields.served)
+    batch_bytes = largest_field * options.element_size
+    if batch_bytes >= LARGE_BATCH_BYTES and _has_glibc_allocator():
+        _tell_once(
+            _ALLOCATOR_SETTING,
+            f"Each batch takes {humanfriendly.format_size(batch_bytes)}, and the default allocator "
+            "keeps getting that much anew from the system, which can halve the speed of reading. "
+            f"Set {_ALLOCATOR_SETTING}=true in the environment before Python starts, so that "
+            "TensorFlow reuses its memory. Set it to false to keep the default and silence this.",
+        )
+
+
+def _advise_on_shuffle(
+    options: ReadOptions, fields: ServedFields, spans: list[Span], count: int
+) -> None:
+    """For an exact shuffle that serves `count` of the samples of `spans`."""
+    needed = served_bytes(fields, spans) * min(count, sum(span.rows for span in spans))
+    memory = memory_bytes()
+    if options.shuffle and not options.in_blocks and needed > memory:
+        url = spans[0].store.url
+        _tell_once(
+            url,
+            f"The samples served from {url} take {humanfriendly.format_size(needed)}, and this "
+            f"machine has {humanfriendly.format_size(memory)} of memory. An exact shuffle will "
+            'read the disk many times over in each epoch. Pass shuffle="blocks" to read it once.',
+        )
+
+
+def _advise_on_start(epochs: Epochs, in_stretches: bool) -> None:
+    """`in_stretches` says that each host serves one stretch of the epoch, not every nth place."""
+    options = epochs.options
+    if options.start % options.replicas:
+        warn(start_within_a_step(options))
+    if in_stretches and options.shard and epochs.skipped_elements:
+        warn(
+            f"start= resumes this epoch only if the stopped run also had {options.hosts} as its "
+            'number of hosts, and the same batch_size. With shuffle="blocks" or from a bucket, '
+            "each host serves its own stretch of the epoch, so another number would lose some "
+            "samples and repeat others. To change the hosts, start at the beginning of an epoch: "
+            f"here start={options.start - epochs.skipped_elements}."
+        )
+
+
+def _has_glibc_allocator() -> bool:
+    """False too if the user has tuned it, or has made a choice about TensorFlow's."""
+    is_chosen = _ALLOCATOR_SETTING in os.environ or "MALLOC_MMAP_MAX_" in os.environ
+    is_replaced = "malloc" in os.environ.get("LD_PRELOAD", "")
+    # Where oneDNN is on, as it is by default on newer processors, TensorFlow reuses its memory.
+    if is_chosen or is_replaced or IsMklEnabled():
+        return False
+    return platform.libc_ver()[0] == "glibc"
+
+
+def _tell_once(subject: str, message: str) -> None:
+    if subject not in _told:
+        _told.add(subject)
+        warn(message)

@@ -1,18 +1,28 @@
-"""From the rows that any reader fetched to the dataset's elements: decode, then cut and shape."""
+"""From the rows that any reader fetched to the dataset's elements: decode, cut, shape and pad.
 
+A `size` is the number of samples in a batch, or None if the last batch may be short.
+"""
+
+import math
 from typing import Any
 
 import tensorflow as tf
 
 from materialize.reading.codecs import decode_rows
-from materialize.reading.fields import ServedFields
-from materialize.reading.rows import Raw, RowGroups
-from materialize.reading.shaping import as_batch
-from materialize.reading.stages import fast_flat_map, fast_map
-from materialize.sampling.options import ReadOptions
+from materialize.reading.fields import ServedField, ServedFields
+from materialize.reading.rows import Raw, RowGroups, from_bytes, require
+from materialize.reading.stages import ENDLESS, fast_flat_map, fast_map
+from materialize.sampling.options import Epochs, ReadOptions
+from materialize.schema.fields import Shape
 
 # Without a batch size, this many samples that are already in memory are decoded at a time.
 _DECODED_AT_ONCE = 16
+
+# Up to this size, copying a sample costs less than the extra stage that would avoid the copy.
+_COPIED_BYTES = 8 << 10
+
+# TensorFlow counts them in 32 bits as it pads, and more would crash the process.
+_MAX_PADDED_ITEMS = 2**31 - 1
 
 
 def elements_of(fields: ServedFields, groups: RowGroups, options: ReadOptions) -> tf.data.Dataset:
@@ -64,4 +74,185 @@ def _in_batches(
 def _batch(fields: ServedFields, raw: Raw, options: ReadOptions) -> Any:
     size = options.batch_size if options.has_full_batches else None
     pairs = zip(fields.served, raw, strict=True)
-    return fields.tree.pack(as_batch(served, values, size) for served, values in pairs)
+    return fields.tree.pack(_as_batch(served, values, size) for served, values in pairs)
+
+
+def single_samples(fields: ServedFields, groups: tf.data.Dataset) -> tf.data.Dataset:
+    """Cuts groups of decoded rows (see `rows.Raw`) into samples.
+
+    Each stage that a sample passes, and above all each function that runs for it, can cost more
+    than reading it. So common fields take a way that has few stages and no function.
+    """
+    if _are_small_arrays(fields):
+        return fast_map(groups, lambda *raw: fields.tree.pack(raw)).unbatch()
+    if all(map(_needs_no_shaping, fields.served)):
+        return fast_flat_map(groups, lambda *raw: _cut(fields, raw))
+    unshaped = fast_flat_map(groups, lambda *raw: tf.data.Dataset.from_tensor_slices(raw))
+    return fast_map(unshaped, lambda *raw: fields.tree.pack(map(_as_sample, fields.served, raw)))
+
+
+def _are_small_arrays(fields: ServedFields) -> bool:
+    sizes = [served.field.decoded.row_bytes for served in fields.served]
+    is_padded = any(served.padding for served in fields.served)
+    return all(sizes) and sum(sizes) <= _COPIED_BYTES and not is_padded
+
+
+def _needs_no_shaping(served: ServedField) -> bool:
+    if served.padding:
+        return False
+    if served.is_plain:
+        return True
+    length, *inner = served.field.shape
+    only_length_varies = length is None and all(inner)
+    return only_length_varies and served.field.dtype != "string"
+
+
+def _cut(fields: ServedFields, raw: tuple[Any, ...]) -> tf.data.Dataset:
+    """It copies no value whose size is a multiple of 64 bytes."""
+    if all(served.is_plain for served in fields.served):
+        return tf.data.Dataset.from_tensor_slices(fields.tree.pack(raw))
+    return tf.data.Dataset.zip(fields.tree.pack(map(_cut_field, fields.served, raw)))
+
+
+def _cut_field(served: ServedField, values: Any) -> tf.data.Dataset:
+    if served.is_plain:
+        return tf.data.Dataset.from_tensor_slices(values)
+    data, shapes = values
+    # A forged length below zero would crash rebatch.
+    lengths = tf.maximum(shapes[:, 0], 0)
+    items = from_bytes(tf.strings.reduce_join(data), served.field.dtype)
+    end_to_end = tf.reshape(items, [tf.reduce_sum(lengths), *served.field.shape[1:]])
+    pieces = tf.data.Dataset.from_tensors(end_to_end).rebatch(lengths)
+    # After the last length, rebatch would start again, and give more samples if those are empty.
+    return pieces.take(tf.size(lengths, tf.int64))
+
+
+def _as_sample(served: ServedField, value: Any) -> tf.Tensor:
+    if not served.is_plain:
+        data, shape = value
+        if served.field.dtype == "string":
+            items = _texts(data[None], shape[None])
+        else:
+            items = from_bytes(data, served.field.dtype)
+        value = tf.reshape(items, shape)
+    value = tf.ensure_shape(value, served.field.shape)
+    if not served.padding:
+        return value
+    return _padded(served, value[None], tf.shape(value, tf.int64)[None], 1)[0]
+
+
+def _as_batch(served: ServedField, values: Any, size: int | None) -> Any:
+    shape = served.field.shape
+    if served.is_plain:
+        batch = tf.ensure_shape(values, (size, *shape))
+        shapes = tf.constant([shape], tf.int64)
+    else:
+        data = tf.ensure_shape(values[0], [size])
+        shapes = tf.ensure_shape(values[1], [size, None])
+        if served.field.dtype == "string":
+            items = _texts(data, shapes)
+        else:
+            items = from_bytes(tf.strings.reduce_join(data), served.field.dtype)
+        batch = _ragged(items, shapes, shape, size)
+    return _padded(served, batch, shapes, size) if served.padding else batch
+
+
+def _texts(data: tf.Tensor, shapes: tf.Tensor) -> tf.Tensor:
+    """All the strings of these samples. Each sample is its strings, and then their lengths."""
+    tail_bytes = 8 * tf.reduce_prod(shapes, 1)
+    body_bytes = tf.cast(tf.strings.length(data), tf.int64) - tail_bytes
+    bodies = tf.strings.substr(data, tf.zeros_like(body_bytes), body_bytes)
+    tails = tf.strings.substr(data, body_bytes, tail_bytes)
+    lengths = from_bytes(tf.strings.reduce_join(tails), "int64")
+    starts = tf.cumsum(lengths, exclusive=True)
+    return tf.strings.substr(tf.strings.reduce_join(bodies), starts, lengths)
+
+
+def _ragged(items: tf.Tensor, shapes: tf.Tensor, shape: Shape, size: int | None) -> Any:
+    """Ragged up to the last dimension that varies, as `Dataset.ragged_batch` would give."""
+    depth = max((axis + 1 for axis, length in enumerate(shape) if length is None), default=0)
+    # For each axis, how many rows of it each sample has.
+    counts = [tf.reduce_prod(shapes[:, :axis], 1) for axis in range(depth + 1)]
+    values = tf.reshape(items, [tf.reduce_sum(counts[-1]), *shape[depth:]])
+    values = tf.ensure_shape(values, (None if depth else size, *shape[depth:]))
+    for axis in reversed(range(depth)):
+        if shape[axis] is None:
+            lengths = tf.repeat(shapes[:, axis], counts[axis]) if axis else shapes[:, 0]
+            values = tf.RaggedTensor.from_row_lengths(values, lengths, validate=False)
+        else:
+            rows = size if size and not axis else tf.reduce_sum(counts[axis])
+            values = tf.RaggedTensor.from_uniform_row_length(values, shape[axis], rows, False)
+    return values
+
+
+def _padded(served: ServedField, values: Any, shapes: tf.Tensor, size: int | None) -> tf.Tensor:
+    assert served.padding
+    pad_to = served.padding.shape
+    # to_tensor pads only ragged dimensions, so all up to the last that grows must be ragged.
+    pairs = enumerate(zip(served.field.shape, pad_to, strict=True), 1)
+    values = _ragged_to(values, max(axis for axis, (stored, wanted) in pairs if stored != wanted))
+    filler, largest = tf.constant(served.padding.value), tf.reduce_max(shapes, 0)
+    most_samples = _MAX_PADDED_ITEMS // max(math.prod(pad_to), 1)
+    with (
+        require(
+            tf.reduce_all(largest <= pad_to),
+            f"Field {served.name} does not fit in pad_to={pad_to}. Raise it to at least",
+            largest,
+        ),
+        require(
+            values.nrows(tf.int64) <= most_samples,
+            f"One padded batch of field {served.name} would pass {_MAX_PADDED_ITEMS:,} values. "
+            "Lower batch_size or pad_to.",
+        ),
+    ):
+        filler = tf.identity(filler)
+    return tf.ensure_shape(values.to_tensor(filler, shape=(None, *pad_to)), (size, *pad_to))
+
+
+def _ragged_to(values: Any, depth: int) -> tf.RaggedTensor:
+    if not isinstance(values, tf.RaggedTensor):
+        return tf.RaggedTensor.from_tensor(values, ragged_rank=depth)
+    missing = depth - values.ragged_rank
+    if not missing:
+        return values
+    inner = tf.RaggedTensor.from_tensor(values.flat_values, ragged_rank=missing)
+    return values.with_flat_values(inner)
+
+
+def weigh_padding(batches: tf.data.Dataset, epochs: Epochs) -> tf.data.Dataset:
+    """Gives the batches of `pad_batches=True` a weight that is 0 for each row of padding.
+
+    Every reader puts the padding at the end of an epoch, so a batch's number tells it.
+    """
+    size = epochs.options.element_size
+
+    def weigh(number: tf.Tensor, batch: Any) -> Any:
+        places = number % epochs.elements * size + tf.range(size, dtype=tf.int64)
+        return _with_weight(batch, is_real=places < epochs.share)
+
+    numbers = tf.data.Dataset.range(epochs.skipped_elements, ENDLESS)
+    return fast_map(tf.data.Dataset.zip(numbers, batches), weigh)
+
+
+def _with_weight(batch: Any, is_real: tf.Tensor) -> Any:
+    length = len(batch) if isinstance(batch, tuple) else None
+    if length == 3 and _can_be_a_weight(batch[2]):
+        x, y, weight = batch
+        zeroed = tf.nest.map_structure(lambda values: _zeroed(values, is_real), weight)
+        return tf.nest.pack_sequence_as(batch, tf.nest.flatten((x, y, zeroed)))
+    weight = tf.cast(is_real, tf.float32)
+    return (*batch, weight) if length == 2 else (batch, weight)
+
+
+def _can_be_a_weight(part: Any) -> bool:
+    dtypes = [values.dtype for values in tf.nest.flatten(part)]
+    return bool(dtypes) and tf.string not in dtypes
+
+
+def _zeroed(values: Any, is_real: tf.Tensor) -> Any:
+    """Not a product, which would keep a NaN."""
+    if isinstance(values, tf.RaggedTensor):
+        is_real = tf.gather(is_real, values.value_rowids())
+        return values.with_values(_zeroed(values.values, is_real))
+    is_real = tf.reshape(is_real, [-1] + [1] * (values.shape.rank - 1))
+    return tf.ensure_shape(tf.where(is_real, values, tf.zeros((), values.dtype)), values.shape)

@@ -10,10 +10,17 @@ import tensorflow as tf
 from materialize.errors import UsageError
 from materialize.reading.fields import ServedField, ServedFields
 from materialize.reading.mapped import exact_row_groups, group_rows
-from materialize.reading.rows import Raw, RowGroups
-from materialize.reading.take import FileLayout, OpenBlock, OpenFile, file_layouts, take_rows
+from materialize.reading.rows import (
+    FileLayout,
+    OpenBlock,
+    OpenFile,
+    Raw,
+    RowGroups,
+    file_layouts,
+    take_rows,
+)
+from materialize.sampling.indices import Positions
 from materialize.sampling.order import Order
-from materialize.sampling.views import Positions
 from materialize.storage.block import BlockReader, Span
 from materialize.storage.files import round_up
 from materialize.storage.sizes import decoded_sample_bytes

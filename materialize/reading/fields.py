@@ -10,7 +10,7 @@ from materialize.errors import UsageError
 from materialize.limits import whole_number
 from materialize.sampling.options import PadValue, ReadOptions
 from materialize.schema.fields import Field, Schema
-from materialize.schema.signature import Spec
+from materialize.schema.samples import Spec
 from materialize.schema.tree import Key, Tree, Unstorable, field_name
 from materialize.storage.table import Columns
 

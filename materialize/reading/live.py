@@ -8,30 +8,40 @@ A local file can be read through its map even after it is deleted. On shared sto
 another host deletes kills the process that touches its map, so there rows are read in ranges.
 """
 
-from typing import Any
+import re
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from materialize.reading.advice import advise_on_allocator
 from materialize.reading.codecs import check_supported
-from materialize.reading.dataset import dataset_of
+from materialize.reading.dataset import advise_on_allocator, dataset_of
 from materialize.reading.elements import elements_of
 from materialize.reading.fields import ServedFields
 from materialize.reading.file_ops import map_file_named_later
-from materialize.reading.listing import Listing, read_listing
 from materialize.reading.range_fetch import RowRange, fetch_ranges
-from materialize.reading.rows import Raw, RowGroups, from_bytes, reordered, require
+from materialize.reading.rows import (
+    FileLayout,
+    OpenBlock,
+    OpenFile,
+    Raw,
+    RowGroups,
+    file_layouts,
+    from_bytes,
+    reordered,
+    require,
+    take_rows,
+)
 from materialize.reading.stages import ENDLESS, Traced, fast_map
-from materialize.reading.take import FileLayout, OpenBlock, OpenFile, file_layouts, take_rows
-from materialize.sampling.live_order import draw_round, own_samples
 from materialize.sampling.options import ReadOptions
+from materialize.sampling.order import draw_round, own_samples
 from materialize.schema.fields import Schema
-from materialize.storage.block import CHUNK_FILE
+from materialize.storage.block import CHUNK_FILE, SHARD_FILE
 from materialize.storage.files import is_on_shared_storage
-from materialize.storage.folder import Folder
+from materialize.storage.folder import STATUS, Folder
 from materialize.storage.locks import FolderPin
-from materialize.storage.status import Builder
+from materialize.storage.manifest import MANIFEST
+from materialize.storage.status import SPAN_WORDS, Builder, schema_tag
 
 # Each shard that a round opens costs over half a millisecond, which a large round spreads.
 _ROUND_BYTES = 64 << 20
@@ -41,6 +51,23 @@ _UNMAPPED_ROUND_ROWS = 256
 _RETRIES = 6
 # Reading a small file whole is cheaper than mapping it.
 _SMALL_FILE = 1 << 18
+
+_HEADER_WORDS = 5
+
+
+class Listing(NamedTuple):
+    """A build's latest listing, in the graph. storage/status.py describes its words."""
+
+    # The number of the first listed sample.
+    first: tf.Tensor
+    # The rest have an entry for each span.
+    lows: tf.Tensor
+    highs: tf.Tensor
+    salts: tf.Tensor
+    table_offsets: tf.Tensor
+    # A row of them for each span: the table's, and then each field's.
+    file_names: tf.Tensor
+    file_sizes: tf.Tensor
 
 
 def serve_live(
@@ -87,7 +114,7 @@ class LiveReader:
         return RowGroups(fast_map(tf.data.Dataset.range(ENDLESS), read_with_retries, 2))
 
     def _read_round(self, seed: tf.Tensor) -> Raw:
-        listing = read_listing(self._folder, self._fields.schema, self._builder)
+        listing = _read_listing(self._folder, self._fields.schema, self._builder)
         count = tf.reduce_sum(listing.highs - listing.lows)
         own = own_samples(listing.first, count, self._options)
         with require(own > 0, f"{self._folder.url} has no samples for this host now."):
@@ -161,3 +188,53 @@ def _open_file(url: tf.Tensor, size: tf.Tensor, layout: FileLayout) -> OpenFile:
         return map_file_named_later(url, layout.dtype, row_count, layout.row_shape)
 
     return OpenFile(tf.cond(size <= _SMALL_FILE, read_whole, map_whole), url)
+
+
+def _read_listing(folder: Folder, schema: Schema, builder: Builder) -> Listing:
+    """Fails, in the graph, if the builder has failed or died, or the samples have changed shape."""
+    words = tf.strings.split(_listing_text(folder), " ")
+    state, heartbeat, message, tag, first = tf.unstack(words[:_HEADER_WORDS], _HEADER_WORDS)
+    silence = tf.timestamp() - tf.strings.to_number(heartbeat, tf.float64)
+    is_alive = (state != "running") | (silence < builder.patience)
+    with (
+        require(
+            state != "failed", f"The build of {folder.url} failed:", tf.io.decode_base64(message)
+        ),
+        require(
+            is_alive,
+            f"The builder of {folder.url} has died: it has given no sign of life for "
+            f"{builder.patience:g} s. {builder.remedy}",
+        ),
+        require(
+            tag == schema_tag(schema),
+            f"The samples in {folder.url} are no longer {schema}. If a dimension "
+            "varies, declare it None in signature=, or make the dataset again.",
+        ),
+    ):
+        files_of_span = 1 + len(schema.fields)
+        spans = tf.reshape(words[_HEADER_WORDS:], (-1, SPAN_WORDS + 2 * files_of_span))
+    names = spans[:, SPAN_WORDS::2]
+    are_ours = tf.strings.regex_full_match(names, f"{SHARD_FILE}|{CHUNK_FILE}")
+    with require(tf.reduce_all(are_ours), f"The listing in {folder.url} is damaged."):
+        numbers = tf.strings.to_number(spans[:, :SPAN_WORDS], tf.int64)
+        lows, highs, salts, table_offsets = tf.unstack(numbers, SPAN_WORDS, axis=1)
+        return Listing(
+            first=tf.strings.to_number(first, tf.int64),
+            lows=lows,
+            highs=highs,
+            salts=salts,
+            table_offsets=table_offsets,
+            file_names=tf.identity(names),
+            file_sizes=tf.strings.to_number(spans[:, SPAN_WORDS + 1 :: 2], tf.int64),
+        )
+
+
+def _listing_text(folder: Folder) -> tf.Tensor:
+    status_pattern = re.sub(r"[*?[\\]", r"\\\g<0>", f"{folder.journal.url}/{STATUS}")
+    # A finished build has no status file, and its manifest holds the listing.
+    candidates = [tf.io.matching_files(status_pattern), [f"{folder.url}/{MANIFEST}"]]
+    url = tf.concat(candidates, 0)[0]
+    # Through one open file: read_file looks twice, and a rename may come between.
+    lines = tf.data.TextLineDataset(url).batch(1 << 24).get_single_element()
+    document = tf.strings.reduce_join(lines)
+    return tf.strings.regex_replace(document, r'(?s)^.*"listing": ?"([^"]*)".*$', r"\1")

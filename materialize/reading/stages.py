@@ -1,17 +1,21 @@
-"""`map` and `flat_map`, less two costs that these graphs have no use for.
+"""The stages that our datasets are made of: `map` and `flat_map`, less two needless costs.
 
 TensorFlow runs its whole graph optimizer on each function for each new iterator, which takes
 longer than an epoch of a small cache. It skips that for a function bound to one device. And it
 hands each op to a thread pool, which takes longer than most of our ops do.
 """
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from tensorflow.python.data.ops.dataset_ops import UnaryDataset
 from tensorflow.python.data.util import structure
+
+from materialize.sampling.options import Epochs
 
 # The end of a range that no run reaches.
 ENDLESS = 2**62
@@ -24,6 +28,8 @@ _WAITING_OPS = {
     "DatasetToSingleElement",
     "MapDefun",
 }
+
+_ALIGNMENT = 64
 
 
 class Traced:
@@ -65,10 +71,10 @@ def fast_map(dataset: tf.data.Dataset, fn: Any, parallel: int | None = None) -> 
     return _MaterializeDataset(dataset, traced, tf.raw_ops.ParallelMapDatasetV2, **attrs)
 
 
-def fast_flat_map(
-    dataset: tf.data.Dataset, fn: Any, keep: tf.Tensor | None = None
-) -> tf.data.Dataset:
-    traced = Traced(fn, dataset.element_spec, [] if keep is None else [keep])
+def fast_flat_map(dataset: tf.data.Dataset, fn: Any, keep: object = None) -> tf.data.Dataset:
+    """`keep` lives as long as the result, or any iterator of it, does."""
+    holder = _tensor_holding(keep)
+    traced = Traced(fn, dataset.element_spec, [] if holder is None else [holder])
     return _MaterializeDataset(dataset, traced, tf.raw_ops.FlatMapDataset)
 
 
@@ -112,3 +118,42 @@ class _MaterializeDataset(UnaryDataset):  # type: ignore[misc]
 
     def _functions(self) -> list[Traced]:
         return [self._traced]
+
+
+def chain_epochs(
+    epochs: Epochs, seed: tf.Tensor, read: Callable[[tf.Tensor, tf.Tensor], tf.data.Dataset]
+) -> tf.data.Dataset:
+    """Chains `read(the epoch's seed, how many of this host's rows to skip)` from `start` on."""
+    first, end = epochs.first_epoch, epochs.options.epochs or ENDLESS
+    skipped_rows = epochs.skipped_elements * epochs.options.element_size
+    if end == first + 1:
+        return read(tf.stack([seed, first]), tf.constant(skipped_rows, tf.int64))
+
+    def read_epoch(number: tf.Tensor) -> tf.data.Dataset:
+        skipped = tf.cast(number == first, tf.int64) * skipped_rows
+        return read(tf.stack([seed, number]), skipped)
+
+    return fast_flat_map(tf.data.Dataset.range(first, end), read_epoch)
+
+
+def _tensor_holding(held: object) -> tf.Tensor | None:
+    """Returns a tensor for the dataset to keep, if one is needed to keep `held` alive.
+
+    A dataset can outlive its Python object, as the parts do in `from_tensor_slices([part, ...])`.
+    What it does keep are the tensors that its functions take.
+    """
+    if held is None:
+        return None
+    if not tf.executing_eagerly():
+        # The dataset is made anew whenever this graph runs.
+        _hold_while_alive(tf.compat.v1.get_default_graph(), held)
+        return None
+    memory = np.zeros(2 * _ALIGNMENT, np.uint8)
+    _hold_while_alive(memory, held)
+    start = -memory.ctypes.data % _ALIGNMENT
+    # Unlike tf.constant, this does not copy: TensorFlow holds the array until it is done with it.
+    return tf.experimental.dlpack.from_dlpack(memory[start : start + 1].__dlpack__())
+
+
+def _hold_while_alive(owner: object, held: object) -> None:
+    weakref.finalize(owner, lambda _: None, held)

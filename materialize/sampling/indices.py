@@ -1,6 +1,6 @@
-"""Checks the indices or the mask by which a user picks samples."""
+"""Checks how a user picks samples: by indices, a mask or weights. Imports no TensorFlow."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,6 +8,10 @@ from numpy.typing import NDArray
 from materialize.errors import UsageError, warn
 
 Indices = NDArray[np.int64]
+
+Positions = NDArray[np.integer[Any]]
+
+Weights = NDArray[np.float64]
 
 
 class _NoSuchSample(UsageError, IndexError):
@@ -91,3 +95,76 @@ def _as_array(indices: Any, count: int) -> NDArray[Any]:
             f"indices must be a flat list or array of whole numbers, or a mask, got {got}."
         )
     return array
+
+
+class Runs(NamedTuple):
+    """A view as runs of neighbouring samples: where each starts, and how many it holds."""
+
+    starts: Positions
+    lengths: Positions
+
+
+def checked_view(selected: Any, stored: int) -> Positions | None:
+    """Returns the positions among `stored` samples, or None if they are all of them, in order."""
+    positions: Positions = np.asarray(selected)
+    if not positions.size:
+        raise UsageError("The selection is empty. A dataset needs at least one sample.")
+    if positions.ndim != 1 or positions.dtype.kind not in "iu":
+        raise UsageError(
+            f"A selection is a list of whole numbers, got {positions.dtype} {positions.shape}."
+        )
+    for extreme in (positions.min(), positions.max()):
+        if not 0 <= extreme < stored:
+            raise UsageError(f"There is no sample {extreme} in a cache of {stored}.")
+    positions = positions.astype(np.int32 if stored < 2**31 else np.int64, copy=False)
+    if len(positions) == stored and count_runs(positions) == 1:
+        return None
+    return positions
+
+
+def count_runs(positions: Positions) -> int:
+    return 1 + int(np.count_nonzero(np.diff(positions) != 1))
+
+
+def as_runs(positions: Positions) -> Runs:
+    breaks = np.flatnonzero(np.diff(positions) != 1) + 1
+    edges = np.concatenate([[0], breaks, [len(positions)]])
+    return Runs(starts=positions[edges[:-1]].astype(np.int64), lengths=np.diff(edges))
+
+
+def checked_weights(weights: Any) -> Weights:
+    """Returns one finite number of 0 or more for each sample, or says which is wrong."""
+    try:
+        values = np.asarray(weights)
+    except (TypeError, ValueError):
+        values = np.asarray(None)
+    if values.ndim != 1 or not np.can_cast(values.dtype, np.float64, "same_kind"):
+        got = f"{values.dtype} {values.shape}" if values.ndim else type(weights).__name__
+        raise UsageError(
+            f"weights must be a list or array of one number for each sample, got {got}. "
+            "For weights by class, index them with the labels: by_class[cache.column('label')]."
+        )
+    values = values.astype(np.float64, copy=False)
+    is_valid = np.isfinite(values) & (values >= 0)
+    if not is_valid.all():
+        index = int(is_valid.argmin())
+        raise UsageError(
+            f"weights[{index}] is {values[index]}. A weight must be finite and not negative; "
+            "0 leaves its sample out."
+        )
+    if not values.size:
+        raise UsageError("weights is empty. Give one number for each sample.")
+    if not values.any():
+        raise UsageError("weights are all zero, so no sample can be drawn. Make one positive.")
+    return values
+
+
+def balancing_weights(column: NDArray[Any]) -> Weights:
+    """Weights under which each distinct value (or row, such as a one-hot label) is as likely."""
+    rows = column.reshape(len(column), -1)
+    groups = np.zeros(len(rows), np.int64)
+    for entries in rows.T:
+        _, codes = np.unique(entries, return_inverse=True)
+        _, groups = np.unique(groups * len(rows) + codes, return_inverse=True)
+    weights: Weights = 1 / np.bincount(groups)[groups]
+    return weights

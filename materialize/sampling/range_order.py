@@ -10,8 +10,8 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from materialize.sampling.epochs import Epochs
-from materialize.sampling.permutation import shuffled_range
+from materialize.sampling.options import Epochs
+from materialize.sampling.order import shuffled_range
 
 # A small cache is cut finer, so that the order of its ranges is shuffled too.
 _LEAST_RANGES = 32

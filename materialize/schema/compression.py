@@ -1,19 +1,48 @@
-"""The codecs zlib and zstd. Neither decoder makes more bytes than it was told to expect.
+"""The codecs zlib, zstd, png and jpeg. No decoder makes more bytes than it was told to expect.
 
 TensorFlow's zlib op has no such bound, and a forged stream can grow a thousandfold. So a stream
 is written in segments that inflate on their own, and is followed by each one's size as a uint16.
 The graph checks one segment before it inflates the next. Any other zlib reader sees one ordinary
 stream, and ignores what follows it.
+
+An image is an ordinary file. It states its dimensions at a fixed place, so that a reader can
+compare them with the row table's before a decoder allocates anything. reading/codecs.py makes the
+same checks in the graph.
 """
 
+import io
+import struct
 import zlib
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
+
+from materialize.schema.codecs import Codec
+from materialize.schema.tree import Unstorable
 
 SEGMENT_BYTES = 32 << 10
 ZLIB_HEADER = b"\x78\x5e"
 # Higher levels take several times as long on floats and noise, for a few percent.
 _ZLIB_LEVEL = 4
+
+# The most that TensorFlow's decoders take.
+_MAX_SIDE = {"png": 1_000_000, "jpeg": 65_500}
+_MAX_BYTES = 2**29
+
+PNG_START = b"\x89PNG\r\n\x1a\n\0\0\0\x0dIHDR"
+# A PNG's colour type, by its number of channels.
+PNG_COLOUR_TYPES = {1: 0, 2: 4, 3: 2, 4: 6}
+# Where the compressed rows begin, and how many bytes follow them.
+PNG_ROWS_AT, PNG_TAIL_BYTES = 41, 16
+# The filter that stores each byte less the one a pixel to its left.
+_SUB_FILTER = 1
+
+JPEG_START = b"\xff\xd8\xff\xe0\x00\x10"
+# The segment that holds a baseline JPEG's dimensions.
+JPEG_FRAME, JPEG_FRAME_AT = b"\xff\xc0", 20
+
+_MOST_CLASSES = 32
 
 
 def to_zlib(data: bytes) -> bytes:
@@ -56,3 +85,102 @@ def from_zstd(data: bytes | memoryview, size: int) -> bytes:
         return zstandard.decompress(data)
     except zstandard.ZstdError as error:
         raise ValueError(error) from None
+
+
+def with_channels(shape: tuple[int, ...]) -> tuple[int, int, int]:
+    return shape[0], shape[1], shape[2] if len(shape) == 3 else 1
+
+
+def check_size(codec: Codec, image: NDArray[Any]) -> None:
+    most = _MAX_SIDE[codec.kind]
+    if not image.size or max(image.shape) > most or image.nbytes >= _MAX_BYTES:
+        raise Unstorable(
+            f"has shape {image.shape}, and {codec} holds from 1 to {most:,} pixels a side and "
+            f"under {_MAX_BYTES >> 20} MiB. Use zlib for it."
+        )
+
+
+def looks_like_a_mask(image: NDArray[np.uint8]) -> bool:
+    """Whether it holds a few distinct values, as classes do. A blank crop has one, or pale ones."""
+    # A glance at some pixels rules out nearly every photograph, at a sixteenth of the cost.
+    for pixels in (image[::4, ::4], image):
+        values = np.flatnonzero(np.bincount(pixels.ravel()))
+        if len(values) > _MOST_CLASSES:
+            return False
+    repeats = image.size >= 4 * len(values)
+    return len(values) > 1 and repeats and bool(values[0] <= 1)
+
+
+def to_png(image: NDArray[Any]) -> bytes:
+    """Written here, because Pillow has no 16-bit colour."""
+    height, width, channels = with_channels(image.shape)
+    big_endian = np.ascontiguousarray(image, image.dtype.newbyteorder(">"))
+    pixels = big_endian.reshape(height, width, channels).view(np.uint8)
+    differences = pixels.copy()
+    differences[:, 1:] -= pixels[:, :-1]
+    rows = np.insert(differences.reshape(height, -1), 0, _SUB_FILTER, axis=1)
+    compressor = zlib.compressobj(strategy=zlib.Z_RLE)
+    compressed = compressor.compress(rows.tobytes()) + compressor.flush()
+    start = _png_start(image.shape, image.dtype)
+    return start + _png_chunk(b"IDAT", compressed) + _png_chunk(b"IEND", b"")
+
+
+def from_png(data: bytes | memoryview, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+    """Raises `ValueError` unless `to_png` could have made `data` from such an image."""
+    start = _png_start(shape, dtype)
+    if data[: len(start)] != start:
+        raise ValueError("the image is not of the stated shape")
+    height, width, channels = with_channels(shape)
+    row_bytes = 1 + width * channels * dtype.itemsize
+    inflated = from_zlib(data[PNG_ROWS_AT:-PNG_TAIL_BYTES], height * row_bytes)
+    rows = np.frombuffer(inflated, np.uint8).reshape(height, row_bytes)
+    if (rows[:, 0] != _SUB_FILTER).any():
+        raise ValueError("the image has another filter")
+    pixels = rows[:, 1:].reshape(height, width, -1).cumsum(1, np.uint8)
+    return pixels.view(dtype.newbyteorder(">")).astype(dtype, copy=False).reshape(shape)
+
+
+def _png_start(shape: tuple[int, ...], dtype: np.dtype[Any]) -> bytes:
+    height, width, channels = with_channels(shape)
+    header = struct.pack(">IIBB3x", width, height, 8 * dtype.itemsize, PNG_COLOUR_TYPES[channels])
+    return PNG_START[:8] + _png_chunk(b"IHDR", header)
+
+
+def _png_chunk(name: bytes, content: bytes) -> bytes:
+    checksum = zlib.crc32(content, zlib.crc32(name))
+    return len(content).to_bytes(4, "big") + name + content + checksum.to_bytes(4, "big")
+
+
+def to_jpeg(image: NDArray[np.uint8], quality: int) -> bytes:
+    from PIL import Image
+
+    is_grey = with_channels(image.shape)[2] == 1
+    file = io.BytesIO()
+    pixels = image.reshape(image.shape[:2]) if is_grey else image
+    Image.fromarray(pixels).save(file, "JPEG", quality=quality)
+    return _frame_first(file.getvalue())
+
+
+def _frame_first(jpeg: bytes) -> bytes:
+    """Moves the segment with the dimensions ahead of the tables, whose length varies."""
+    start = end = JPEG_FRAME_AT
+    while jpeg[start : start + 2] != JPEG_FRAME or start == end:
+        start = end
+        (length,) = struct.unpack_from(">H", jpeg, start + 2)
+        end = start + 2 + length
+    return jpeg[:JPEG_FRAME_AT] + jpeg[start:end] + jpeg[JPEG_FRAME_AT:start] + jpeg[end:]
+
+
+def from_jpeg(data: bytes | memoryview, shape: tuple[int, ...]) -> Any:
+    """Raises `ValueError` unless `to_jpeg` could have made `data` from such an image."""
+    from PIL import Image
+
+    height, width, channels = with_channels(shape)
+    frame = JPEG_FRAME + struct.pack(">HBHHB", 8 + 3 * channels, 8, height, width, channels)
+    found = data[JPEG_FRAME_AT : JPEG_FRAME_AT + len(frame)]
+    if data[: len(JPEG_START)] != JPEG_START or found != frame:
+        raise ValueError("the image is not of the stated shape")
+    mode = "L" if channels == 1 else "RGB"
+    # Unlike Image.open, this parses no metadata and has no limit of its own on the pixels.
+    image = Image.frombytes(mode, (width, height), bytes(data), "jpeg", mode, "")
+    return np.array(image).reshape(shape)

@@ -9,8 +9,7 @@ import numpy as np
 
 from materialize.errors import UsageError
 from materialize.limits import MAX_FIELDS, MAX_RANK, MAX_SAMPLE_BYTES
-from materialize.schema.codecs import codec_named
-from materialize.schema.precision import levels_of
+from materialize.schema.codecs import codec_named, levels_of
 from materialize.schema.tree import Tree, Unstorable, different_fields
 
 # Each dtype's number in TensorFlow's types.proto.

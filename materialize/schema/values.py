@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from materialize.limits import MAX_SAMPLE_BYTES
-from materialize.schema import compression, images, precision
-from materialize.schema.codecs import Codec, codec_named
+from materialize.schema import compression
+from materialize.schema.codecs import Codec, codec_named, from_levels, to_float16, to_levels
 from materialize.schema.fields import Field, numpy_dtype
 from materialize.schema.tree import Unstorable
 
@@ -46,17 +46,19 @@ def encode_value(field: Field, array: NDArray[Any]) -> StoredValue:
         extent = (*array.shape, len(raw)) if field.dtype == "string" else array.shape
         return StoredValue(data, extent, len(raw))
     if codec.kind == "float16":
-        return StoredValue(precision.to_float16(array).tobytes(), array.shape, array.nbytes)
+        return StoredValue(to_float16(array).tobytes(), array.shape, array.nbytes)
 
-    integers = precision.to_levels(codec, array) if codec.bounds else array
+    integers = to_levels(codec, array) if codec.bounds else array
     if codec.kind == "uint8":
         return StoredValue(integers.tobytes(), array.shape, array.nbytes)
-    images.check_size(codec, integers)
+    compression.check_size(codec, integers)
     if codec.kind == "png":
-        return StoredValue(images.to_png(integers), array.shape, array.nbytes)
+        return StoredValue(compression.to_png(integers), array.shape, array.nbytes)
     assert codec.quality
-    warning = _MASK_WARNING if images.looks_like_a_mask(integers) else ""
-    return StoredValue(images.to_jpeg(integers, codec.quality), array.shape, array.nbytes, warning)
+    warning = _MASK_WARNING if compression.looks_like_a_mask(integers) else ""
+    return StoredValue(
+        compression.to_jpeg(integers, codec.quality), array.shape, array.nbytes, warning
+    )
 
 
 def decode(field: Field, extent: Sequence[int], data: bytes | memoryview) -> Any:
@@ -82,9 +84,9 @@ def decode_array(field: Field, extent: Sequence[int], data: bytes | memoryview) 
         return _from_raw_bytes(field.dtype, shape, compression.from_zstd(data, size))
     if codec.kind == "png":
         dtype = numpy_dtype("uint8" if codec.bounds else field.dtype)
-        return widen(field, images.from_png(data, shape, dtype))
+        return widen(field, compression.from_png(data, shape, dtype))
     if codec.kind == "jpeg":
-        return widen(field, images.from_jpeg(data, shape))
+        return widen(field, compression.from_jpeg(data, shape))
     return widen(field, np.frombuffer(data, field.stored.dtype).reshape(shape))
 
 
@@ -92,7 +94,7 @@ def widen(field: Field, stored: NDArray[Any]) -> NDArray[Any]:
     """Gives levels or float16 numbers, of one value or of many, the field's own dtype again."""
     codec, dtype = codec_named(field.codec), numpy_dtype(field.dtype)
     if codec.bounds:
-        return precision.from_levels(codec, stored, dtype)
+        return from_levels(codec, stored, dtype)
     return stored.astype(dtype) if codec.kind == "float16" else stored
 
 

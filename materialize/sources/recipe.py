@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from materialize.schema.signature import Signature
+from materialize.schema.samples import Signature
 from materialize.sources.generators import (
     LIBRARIES,
     Library,

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from materialize.errors import UsageError
-from materialize.tpu.report import TpuProblem, TpuReport
+from materialize.tpu.report import TpuReport
 
 if TYPE_CHECKING:
     import tensorflow as tf
@@ -29,8 +28,7 @@ def check_tpu(dataset: tf.data.Dataset) -> TpuReport:
     """
     import tensorflow as tf
 
-    from materialize.tpu.fields import field_problems
-    from materialize.tpu.python_ops import python_problems
+    from materialize.tpu.problems import field_problems, length_problems, python_problems
 
     if not isinstance(dataset, tf.data.Dataset):
         raise UsageError(
@@ -44,20 +42,5 @@ def check_tpu(dataset: tf.data.Dataset) -> TpuReport:
         )
     with tf.init_scope():
         return TpuReport(
-            (*python_problems(dataset), *field_problems(dataset), *_length_problems(dataset))
-        )
-
-
-def _length_problems(dataset: tf.data.Dataset) -> Iterator[TpuProblem]:
-    import tensorflow as tf
-
-    # Keras takes an epoch's steps from the cardinality. An infinite dataset cannot run dry.
-    if int(dataset.cardinality()) == tf.data.UNKNOWN_CARDINALITY:
-        yield TpuProblem(
-            "unknown_length",
-            "dataset",
-            "Its length is unknown, so Keras cannot count an epoch's steps and the input can run "
-            "out in the middle of a group of steps.",
-            "Declare the length with .apply(tf.data.experimental.assert_cardinality(n)), or add "
-            ".repeat() and pass steps_per_epoch to fit. A materialized dataset knows its length.",
+            (*python_problems(dataset), *field_problems(dataset), *length_problems(dataset))
         )

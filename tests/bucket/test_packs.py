@@ -8,8 +8,8 @@ import pytest
 import tensorflow as tf
 
 from materialize import CorruptCacheError, build, concat, for_each, load
+from materialize.maintenance.catalog import prune
 from materialize.maintenance.copy import copy
-from materialize.maintenance.prune import prune
 from materialize.storage.manifest import MANIFEST
 from materialize.storage.packs import PACKS
 from materialize.storage.stores import LocalStore

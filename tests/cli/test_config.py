@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from materialize import build, load
-from materialize.cli.config import KEYS
+from materialize.cli.project import KEYS
 from materialize.cli.warm import warm
 from tests.support.helpers import write_script
 

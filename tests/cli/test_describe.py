@@ -8,7 +8,7 @@ from PIL import Image
 
 from materialize import SourceError, build, indexed
 from materialize.cli import describe
-from materialize.preview import counts, sheet
+from materialize.preview import drawing
 from materialize.reading.arrays import ArrayReader
 from tests.support.helpers import flip, write_script
 
@@ -37,9 +37,9 @@ def drew(cli, monkeypatch):
     """Runs `preview`, and gives the id of each sample on the sheet."""
 
     def run(arguments):
-        ids, real = [], sheet.show
+        ids, real = [], drawing.show
         with monkeypatch.context() as patch:
-            patch.setattr(sheet, "show", lambda *args: ids.append(args[1]["id"]) or real(*args))
+            patch.setattr(drawing, "show", lambda *args: ids.append(args[1]["id"]) or real(*args))
             run.said = cli(f"preview {arguments}").stdout
         return ids
 
@@ -60,8 +60,8 @@ def test_info_counts_labels_and_nothing_else(cli, cache):
 def test_info_estimates_the_counts_of_a_large_cache(cli, project, monkeypatch):
     labels = np.repeat(np.arange(12), [3000] * 2 + [300] * 10)
     build([(labels,)], None, "c", batched=True, workers=1)
-    monkeypatch.setattr(counts, "_MOST_VALUES_READ", 1000)
-    monkeypatch.setattr(counts, "_RUNS", 90)
+    monkeypatch.setattr("materialize.preview.labels._MOST_VALUES_READ", 1000)
+    monkeypatch.setattr("materialize.preview.labels._RUNS", 90)
     text = cli("info c").stdout
     assert "0 = 0: 33.3%, 1: 33.3%, 2: 3.33%," in text and "and 2 more" in text
     assert "estimated from 1,800 samples" in text
@@ -109,7 +109,7 @@ def test_a_sample_is_captioned_with_its_own_number(cli, cache):
     cli("preview c --index 5 -o five.png")
     with Image.open("five.png") as drawn:
         for number, is_same in [(5, True), (0, False)]:
-            wanted = sheet.contact_sheet(cache._schema, [cache[5]], [number])
+            wanted = drawing.contact_sheet(cache._schema, [cache[5]], [number])
             assert (drawn.tobytes() == wanted.tobytes()) == is_same
 
 

@@ -15,7 +15,7 @@ import tensorflow as tf
 import zstandard
 
 from materialize import CorruptCacheError, build
-from materialize.schema import images
+from materialize.schema import compression
 from materialize.schema.compression import SEGMENT_BYTES, ZLIB_HEADER, to_zlib
 from materialize.schema.fields import Field
 from materialize.schema.values import StoredValue, decode, encode_value
@@ -64,8 +64,8 @@ def forgeries():
         yield forged("zstd, no size", "zstd", zstd_of_zeros(1000, -1))
         yield forged("zstd, a second frame", "zstd", honest("zstd") + large)
 
-    png, chunk = honest("png"), images._png_chunk
-    start = images._png_start((20_000, 16_000, 3), IMAGE.dtype)
+    png, chunk = honest("png"), compression._png_chunk
+    start = compression._png_start((20_000, 16_000, 3), IMAGE.dtype)
     yield forged("png, large", "png", start + chunk(b"IDAT", bomb) + chunk(b"IEND", b""))
     text = chunk(b"zTXt", b"key\0\0" + zlib.compress(b"a" * 7_000_000))
     yield forged("png, text that inflates", "png", png[:33] + text * 200 + png[33:])

@@ -20,7 +20,7 @@ from materialize import (
     load,
     merge,
 )
-from materialize.cli.move import convert as convert_command
+from materialize.cli.maintenance import convert as convert_command
 from materialize.maintenance.convert import convert
 from materialize.storage.manifest import MANIFEST
 from tests.codecs.samples import crop

@@ -4,9 +4,8 @@ import time
 import pytest
 
 from materialize import build, load, stream
-from materialize.maintenance.catalog import find_caches
+from materialize.maintenance.catalog import find_caches, prune
 from materialize.maintenance.copy import copy
-from materialize.maintenance.prune import prune
 from materialize.storage.folder import JOURNAL, Folder
 from materialize.storage.locks import Pin
 from materialize.storage.manifest import MANIFEST, read_manifest

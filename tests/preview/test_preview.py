@@ -5,8 +5,7 @@ import pytest
 from PIL import Image
 
 from materialize import build
-from materialize.preview.pictures import show
-from materialize.preview.sheet import contact_sheet
+from materialize.preview.drawing import contact_sheet, show
 from materialize.schema.samples import encode
 
 RAMP = np.tile(np.arange(0, 256, 17, dtype=np.uint8), (16, 1))

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 from materialize import load
-from materialize.maintenance.prune import prune
+from materialize.maintenance.catalog import prune
 from materialize.storage.locks import is_pinned
 from tests.support.caches import counted
 from tests.support.helpers import labels

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from materialize.reading import take
+from materialize.reading import rows
 from tests.support.caches import store
 
 pytestmark = pytest.mark.filterwarnings("ignore::materialize.MaterializeWarning")
@@ -17,7 +17,7 @@ def test_a_varying_field_past_2_gib_names_batch_size(path):
 
 
 def test_the_limit_holds_for_each_shard_alone(path, monkeypatch):
-    monkeypatch.setattr(take, "MAX_VARYING_BYTES", 2500)
+    monkeypatch.setattr(rows, "MAX_VARYING_BYTES", 2500)
     cache = store([b"x" * 1000] * 4, path, shard_size=2000)
     assert len(cache.dataset(batch_size=4).get_single_element()) == 4
     with pytest.raises(tf.errors.InvalidArgumentError, match="batch_size"):

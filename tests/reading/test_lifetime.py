@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 from materialize import follow, indexed, stream
-from materialize.maintenance.prune import prune
+from materialize.maintenance.catalog import prune
 from materialize.storage.files import is_on_stacked_storage
 from materialize.storage.locks import is_pinned
 from tests.support.caches import counted

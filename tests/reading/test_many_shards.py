@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 from materialize import concat
-from materialize.reading import bundles, many_shards, mapped
+from materialize.reading import mapped
 from tests.support.caches import batches, counted, graph_ops, shards, store, unbatched
 from tests.support.helpers import flip, labels, plain
 
@@ -19,8 +19,8 @@ def bundled(request, monkeypatch):
     monkeypatch.setattr(mapped, "FEW_FILES", 1)
     monkeypatch.setattr(mapped, "bundle_rows", lambda *_: 1 if request.param == "lone rows" else 3)
     if request.param == "large fields":
-        monkeypatch.setattr(many_shards, "LARGE_SAMPLE_BYTES", 1)
-        monkeypatch.setattr(many_shards, "SMALL_FIELD_BYTES", 8)
+        monkeypatch.setattr(mapped, "LARGE_SAMPLE_BYTES", 1)
+        monkeypatch.setattr(mapped, "SMALL_FIELD_BYTES", 8)
 
 
 def sample(i):
@@ -97,5 +97,5 @@ def test_large_rows_keep_each_epochs_short_last_batch(path):
 
 
 def test_bundles_are_for_groups_to_which_a_shard_gives_several_rows():
-    assert bundles.bundle_rows(4096, 256) == 8
-    assert bundles.bundle_rows(1024, 256) == 1
+    assert mapped.bundle_rows(4096, 256) == 8
+    assert mapped.bundle_rows(1024, 256) == 1

@@ -8,8 +8,7 @@ import tensorflow as tf
 
 from materialize import check_tpu
 from materialize.errors import UsageError
-from materialize.sampling.epochs import Epochs
-from materialize.sampling.options import read_options
+from materialize.sampling.options import Epochs, read_options
 from tests.support.caches import store, viewed
 
 Weighted = collections.namedtuple("Weighted", "x y weight")

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from materialize.reading.elements import single_samples
 from materialize.reading.fields import ServedFields
-from materialize.reading.single_samples import single_samples
 from materialize.sampling.options import read_options
 from materialize.storage.manifest import read_manifest
 from materialize.storage.places import open_store

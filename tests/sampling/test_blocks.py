@@ -7,8 +7,9 @@ import pytest
 import tensorflow as tf
 
 from materialize import MaterializeWarning, UsageError
-from materialize.reading import advice, arrays_files
-from materialize.sampling import blocks
+from materialize.reading import arrays_files
+from materialize.reading import dataset as serving
+from materialize.sampling import order as orders
 from tests.support.caches import batches, counted, served, store
 from tests.support.helpers import labels
 
@@ -17,7 +18,7 @@ IMAGE_BYTES = 150_528
 
 
 def order_of(count, sample_bytes, batch_size, epoch=0):
-    shuffle = blocks.BlockShuffle(count, sample_bytes, batch_size)
+    shuffle = orders.BlockShuffle(count, sample_bytes, batch_size)
     lookup = shuffle.permutation(tf.constant([3, epoch], tf.int64))
     return lookup(tf.range(count, dtype=tf.int64)).numpy()
 
@@ -70,8 +71,8 @@ def test_batches_hold_nearly_as_many_inputs_as_an_exact_shuffles(batch_size, sam
 @pytest.fixture
 def short_runs(monkeypatch):
     """Cuts 25 samples into three windows of three runs."""
-    monkeypatch.setattr(blocks, "RUN_BYTES", 600)
-    monkeypatch.setattr(blocks, "_MOST_WIDTH", 3)
+    monkeypatch.setattr(orders, "RUN_BYTES", 600)
+    monkeypatch.setattr(orders, "_MOST_WIDTH", 3)
 
 
 @pytest.mark.parametrize("reader", ["mapped", "in_memory", "ram"])
@@ -129,7 +130,7 @@ def test_bad_options_are_refused(cache, options, message):
 def test_the_order_is_the_same_whichever_fields_are_served(path, monkeypatch, in_memory):
     cache = store([(np.zeros(1 << 14, np.uint8), i, b"x" * (i % 9)) for i in range(600)], path)
     options = {"shuffle": "blocks", "shuffle_seed": 1, "batch_size": 8, "in_memory": in_memory}
-    monkeypatch.setattr(blocks, "RUN_BYTES", 1 << 15)
+    monkeypatch.setattr(orders, "RUN_BYTES", 1 << 15)
     whole = [batch[1].numpy().tolist() for batch in cache.dataset(**options)]
     for fields in [(1, 1), (2, 1), (0, 1)]:
         assert batches(cache.dataset(fields=fields, **options)) == whole
@@ -155,11 +156,11 @@ def test_an_exact_shuffle_beyond_a_containers_memory_says_so_once(path, tmp_path
 def test_large_batches_name_the_allocator_setting_once(path, monkeypatch):
     for setting in ("TF_CPU_ALLOCATOR_USE_BFC", "MALLOC_MMAP_MAX_", "LD_PRELOAD"):
         monkeypatch.delenv(setting, raising=False)
-    monkeypatch.setattr(advice, "_told", set())
+    monkeypatch.setattr(serving, "_told", set())
     cache = store([np.zeros(1 << 19, np.uint8)], path)
-    monkeypatch.setattr(advice, "IsMklEnabled", lambda: True)
+    monkeypatch.setattr(serving, "IsMklEnabled", lambda: True)
     cache.dataset(batch_size=32)
-    monkeypatch.setattr(advice, "IsMklEnabled", lambda: False)
+    monkeypatch.setattr(serving, "IsMklEnabled", lambda: False)
     cache.dataset(batch_size=31)
     with monkeypatch.context() as chosen:
         chosen.setenv("TF_CPU_ALLOCATOR_USE_BFC", "false")
@@ -167,4 +168,4 @@ def test_large_batches_name_the_allocator_setting_once(path, monkeypatch):
     with pytest.warns(MaterializeWarning, match="TF_CPU_ALLOCATOR_USE_BFC=true"):
         cache.dataset(batch_size=32)
     cache.dataset(batch_size=32)
-    assert advice._has_glibc_allocator()
+    assert serving._has_glibc_allocator()

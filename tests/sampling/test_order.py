@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 from materialize import MaterializeWarning, UsageError
-from materialize.sampling import permutation
+from materialize.sampling import order as orders
 from tests.support.caches import batches, counted, graph_ops
 from tests.support.helpers import labels
 
@@ -40,7 +40,7 @@ def test_large_ranges_are_permuted_without_a_table():
     count = (1 << 17) + 1
     positions = tf.range(count, dtype=tf.int64)
     first, second = (
-        permutation.permutation(count, tf.constant([5, epoch], tf.int64))(positions).numpy()
+        orders.permutation(count, tf.constant([5, epoch], tf.int64))(positions).numpy()
         for epoch in (0, 1)
     )
     assert np.array_equal(np.sort(first), positions)
@@ -50,7 +50,7 @@ def test_large_ranges_are_permuted_without_a_table():
 
 
 def test_tableless_shuffle_serves_each_sample_once(sharded, monkeypatch):
-    monkeypatch.setattr(permutation, "TABLE_SIZE", 10)
+    monkeypatch.setattr(orders, "TABLE_SIZE", 10)
     # The last batch is of one sample.
     dataset = sharded.dataset(shuffle=True, batch_size=12, epochs=2)
     assert "RandomIndexShuffle" in graph_ops(dataset)

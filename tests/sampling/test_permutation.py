@@ -8,9 +8,8 @@ import tensorflow as tf
 
 from materialize import build, follow, indexed
 from materialize.reading import live
-from materialize.sampling.live_order import draw_round
 from materialize.sampling.options import read_options
-from materialize.sampling.permutation import by_cipher, permutation
+from materialize.sampling.order import by_cipher, draw_round, permutation
 
 SEED = np.int64([5, 0])
 EDGE = 4**9 + 1

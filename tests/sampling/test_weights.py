@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 from materialize.errors import UsageError
-from materialize.sampling.weights import balancing_weights
+from materialize.sampling.indices import balancing_weights
 from tests.support.caches import batches, viewed
 from tests.support.helpers import labels
 

@@ -13,7 +13,7 @@ import tensorflow as tf
 from materialize import CacheNotFoundError, SampleError, build, limits, load
 from materialize.errors import MaterializeWarning
 from materialize.schema import samples as encoding
-from materialize.schema.signature import parse_signature
+from materialize.schema.samples import parse_signature
 from materialize.schema.tree import Unstorable
 from materialize.schema.values import decode
 from tests.support.caches import store

@@ -7,8 +7,7 @@ import tensorflow as tf
 from materialize import SampleError, build
 from materialize.errors import UsageError
 from materialize.schema.fields import numpy_dtype
-from materialize.schema.samples import encode
-from materialize.schema.signature import parse_signature
+from materialize.schema.samples import encode, parse_signature
 from materialize.schema.tree import Unstorable
 from materialize.schema.values import decode
 from tests.support.caches import store, unbatched

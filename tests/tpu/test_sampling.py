@@ -62,8 +62,8 @@ def test_the_worker_shuffles_many_shards_in_blocks(
 ):
     monkeypatch.setattr("materialize.reading.mapped.FEW_FILES", 1)
     if large:
-        monkeypatch.setattr("materialize.reading.many_shards.LARGE_SAMPLE_BYTES", 0)
-        monkeypatch.setattr("materialize.reading.many_shards.SMALL_FIELD_BYTES", 8)
+        monkeypatch.setattr("materialize.reading.mapped.LARGE_SAMPLE_BYTES", 0)
+        monkeypatch.setattr("materialize.reading.mapped.SMALL_FIELD_BYTES", 8)
     monkeypatch.setattr("materialize.reading.mapped.bundle_rows", lambda *_: rows_in_bundle)
     options = {"batch_size": 8, "drop_remainder": True, "shard": (1, 2), "epochs": 2, "start": 1}
     dataset = concat([both] * 12).dataset(shuffle="blocks", **options)

@@ -1,12 +1,19 @@
-"""Turns a sample into pictures, for the fields that look like images, and captions for the rest."""
+"""Draws samples: pictures of the fields that look like images, and captions for the rest.
 
+They are laid out as a contact sheet, or as the value of a notebook cell.
+"""
+
+import base64
 import colorsys
 import io
+import math
+from collections.abc import Iterable, Sequence
+from html import escape
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
+from PIL import Image, ImageDraw, ImageFont
 
 from materialize.schema.fields import Schema
 from materialize.schema.tree import flatten_like
@@ -17,6 +24,13 @@ _CHANNELS = (1, 3, 4)
 _SMALLEST_SIDE = 8
 _MOST_CLASSES = 32
 _CAPTION_LENGTH = 120
+
+_SIDE, _GAP, _MARGIN, _LINE = 144, 4, 14, 16
+_TEXT_WIDTH = 240
+_MOST_PICTURES, _MOST_LINES = 6, 12
+
+_SIDE = 96
+_MOST_PICTURES, _MOST_CAPTIONS = 4, 8
 
 
 class Shown(NamedTuple):
@@ -122,3 +136,84 @@ def _text(value: Any) -> str:
 def _shortened(text: str) -> str:
     text = " ".join(text.split())
     return text if len(text) <= _CAPTION_LENGTH else text[: _CAPTION_LENGTH - 3] + "..."
+
+
+def contact_sheet(schema: Schema, samples: Iterable[Any], numbers: Sequence[int]) -> Image.Image:
+    """Draws each sample's images and masks side by side, over its number and other fields."""
+    cells = [show(schema, sample, _SIDE) for sample in samples]
+    across = min(max(len(cell.pictures) for cell in cells), _MOST_PICTURES)
+    width = across * (_SIDE + _GAP) - _GAP if across else _TEXT_WIDTH
+    top = max((picture.height + _GAP for cell in cells for picture in cell.pictures), default=0)
+    font = ImageFont.load_default(12)
+    numbered = zip(numbers, cells, strict=True)
+    texts = [_wrapped([f"#{i}", *cell.captions], font, width) for i, cell in numbered]
+    step_x, step_y = width + _MARGIN, top + _LINE * max(map(len, texts)) + _MARGIN
+    columns = min(math.ceil(math.sqrt(1.5 * len(cells) * step_y / step_x)), len(cells))
+    rows = math.ceil(len(cells) / columns)
+    columns = math.ceil(len(cells) / rows)
+
+    sheet = Image.new("RGB", (columns * step_x + _MARGIN, rows * step_y + _MARGIN), "#f4f4f4")
+    draw = ImageDraw.Draw(sheet)
+    for number, (cell, lines) in enumerate(zip(cells, texts, strict=True)):
+        x, y = _MARGIN + number % columns * step_x, _MARGIN + number // columns * step_y
+        for place, picture in enumerate(cell.pictures[:across]):
+            sheet.paste(picture, (x + place * (_SIDE + _GAP), y))
+        for place, line in enumerate(lines):
+            draw.text((x, y + top + place * _LINE), line, "#111" if place else "#777", font)
+    return sheet
+
+
+def _wrapped(captions: list[str], font: Any, width: int) -> list[str]:
+    lines = []
+    for caption in captions:
+        # Pillow's own font would draw any other character as an empty box.
+        rest = caption.encode("ascii", "backslashreplace").decode()
+        while rest:
+            end = len(rest)
+            while end > 1 and font.getlength(rest[:end]) > width:
+                end -= 1
+            if end < len(rest) and (space := rest.rfind(" ", 0, end + 1)) > end // 2:
+                end = space
+            lines.append(rest[:end])
+            rest = rest[end:].lstrip()
+    return lines if len(lines) <= _MOST_LINES else [*lines[: _MOST_LINES - 1], "..."]
+
+
+def summary_html(title: str, schema: Schema, samples: Iterable[Any]) -> str:
+    """A table of the fields, and a thumbnail of each sample."""
+    rows = "".join(
+        _row("td", name, field.dtype, str(field.shape))
+        for name, field in zip(schema.tree.names(), schema.fields, strict=True)
+    )
+    cards = "".join(_card(number, schema, sample) for number, sample in enumerate(samples))
+    return (
+        f"<div><p><code>{escape(title)}</code></p>"
+        f"<table>{_row('th', 'field', 'dtype', 'shape')}{rows}</table>"
+        f'<div style="margin-top:8px">{cards}</div></div>'
+    )
+
+
+def _row(tag: str, *cells: str) -> str:
+    style = "text-align:left;padding:2px 12px 2px 0"
+    return f"<tr>{''.join(f'<{tag} style={style!r}>{escape(cell)}</{tag}>' for cell in cells)}</tr>"
+
+
+def _card(number: int, schema: Schema, sample: Any) -> str:
+    pictures, captions = show(schema, sample, _SIDE)
+    pictures = pictures[:_MOST_PICTURES]
+    lines = [f"#{number}", *captions[:_MOST_CAPTIONS], *["..."] * (len(captions) > _MOST_CAPTIONS)]
+    width = (len(pictures) or 2) * (_SIDE + 4)
+    return (
+        f'<div style="display:inline-block;vertical-align:top;width:{width}px;margin:0 8px 8px 0;'
+        'font-size:11px;overflow-wrap:anywhere">'
+        f"{''.join(map(_image, pictures))}<div>{'<br>'.join(map(escape, lines))}</div></div>"
+    )
+
+
+def _image(picture: Image.Image) -> str:
+    file = io.BytesIO()
+    picture.save(file, "PNG")
+    data = base64.b64encode(file.getvalue()).decode()
+    return (
+        f'<img alt="" style="display:inline;margin:0 2px 0 0" src="data:image/png;base64,{data}">'
+    )
