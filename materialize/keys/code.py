@@ -10,12 +10,15 @@ import __future__
 import ast
 import bisect
 import collections
+import contextlib
 import dis
 import functools
 import hashlib
 import inspect
 import itertools
 import linecache
+import os
+import threading
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from types import CodeType
@@ -35,6 +38,11 @@ _PADDING_OPS = {"NOP", "PUSH_NULL", "EXTENDED_ARG"}
 # From Python 3.14, the last stands for the second in a class's annotations.
 _GLOBAL_LOADS = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"}
 _KIND_FLAGS = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS | inspect.CO_GENERATOR
+_PARSING_ATTEMPTS = 5
+
+_one_at_a_time = threading.RLock()
+# The thread that holds it does not exist in a child.
+os.register_at_fork(after_in_child=_one_at_a_time._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 class Import(NamedTuple):
@@ -57,6 +65,23 @@ class CodeFacts(NamedTuple):
     passed_on: frozenset[str]
     write_only: dict[str, list[Call]]
     only_records: bool
+
+
+@contextlib.contextmanager
+def without_warnings() -> Iterator[None]:
+    """Two threads that overlapped in this would leave every warning off for good."""
+    with _one_at_a_time, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield
+
+
+def parsed(text: str) -> ast.Module:
+    """Python 3.11's parser fails if another thread parses meanwhile, and that may not be ours."""
+    with without_warnings():
+        for _ in range(_PARSING_ATTEMPTS - 1):
+            with contextlib.suppress(SystemError):
+                return ast.parse(text)
+        return ast.parse(text)
 
 
 def short_hash(data: str | bytes) -> str:
@@ -134,9 +159,8 @@ def _find(code: CodeType) -> ast.AST | None:
 def _definitions(text: str, flags: int, anonymous: bool) -> dict[str, list[_Definition]]:
     """A file's named functions, or else its lambdas and generator expressions, by name."""
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            tree = ast.parse(text)
+        with without_warnings():
+            tree = parsed(text)
             unused_line = text.count("\n") + 2
             nodes = _renumbered_lambdas(tree, unused_line) if anonymous else _functions(tree)
             flags |= ast.PyCF_ALLOW_TOP_LEVEL_AWAIT

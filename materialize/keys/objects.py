@@ -9,10 +9,10 @@ import dataclasses
 import functools
 import inspect
 import textwrap
-import warnings
 from collections.abc import Collection, Iterator
 from typing import Any
 
+from materialize.keys.code import parsed, without_warnings
 from materialize.keys.parts import Attributes, Group, Named, Unnamed, attribute, items_of
 from materialize.keys.project import Rules
 
@@ -25,8 +25,7 @@ def as_pickle_sees(
 ) -> Any:
     """Raises if the object refuses. For `contents` see `Attributes`; `without` are left out."""
     reducer: Any = copyreg.dispatch_table.get(type(value))
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with without_warnings():
         reduced = reducer(value) if reducer else value.__reduce_ex__(4)
     if isinstance(reduced, str):
         return type(value), reduced
@@ -129,7 +128,7 @@ def _definitions(kind: type, name: str) -> Iterator[ast.AST]:
 @functools.lru_cache(4096)
 def _tree(method: Any) -> ast.AST:
     try:
-        return ast.parse(textwrap.dedent(inspect.getsource(method)))
+        return parsed(textwrap.dedent(inspect.getsource(method)))
     except (OSError, SyntaxError, TypeError):
         return ast.Pass()
 

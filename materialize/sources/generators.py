@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from materialize.errors import warn
 from materialize.sources.kinds import is_a
 from materialize.sources.seeds import Seeds
 
@@ -20,18 +21,50 @@ from materialize.sources.seeds import Seeds
 Restore = Callable[[], object]
 
 
+class Patch:
+    """Replaces a function by `wrap(function)`. The result must do for any caller what that did."""
+
+    def __init__(self, owner: Any, name: str, wrap: Callable[[Any], Any]) -> None:
+        self._owner, self._name = owner, name
+        self._original = getattr(owner, name)
+        self._wrapper = wrap(self._original)
+        setattr(owner, name, self._wrapper)
+
+    def undo(self) -> None:
+        # Whoever has patched it since then keeps their patch.
+        if getattr(self._owner, self._name) is self._wrapper:
+            setattr(self._owner, self._name, self._original)
+
+
 class Library(abc.ABC):
     # The name under which users import it.
     package: str
     # Whether each thread has global generators of its own.
     per_thread = False
+    _is_understood = True
 
     def is_loaded(self) -> bool:
         module = sys.modules.get(self.package)
-        if module is None:
+        if module is None or not self._is_understood:
             return False
         # A module is listed from the start of its import, which another thread may be running.
         return not getattr(getattr(module, "__spec__", None), "_initializing", False)
+
+    def attempt(self, action: Callable[..., Any], *args: Any) -> Any:
+        """Calls one of the methods below, some of which use what another release may not have."""
+        try:
+            return action(*args)
+        except (AttributeError, KeyError, TypeError) as error:
+            if self._is_understood:
+                self._is_understood = False
+                warn(
+                    f"This release of {self.package} cannot be seeded ({error!r}), so seed= does "
+                    "not reach what it draws. If the source uses it, seed it from `rng`."
+                )
+            return None
+
+    def release(self) -> None:  # noqa: B027
+        """Undoes any change to the library itself. No source is open any more."""
 
     @abc.abstractmethod
     def seed(self, seeds: Seeds, mentions: frozenset[str]) -> None:
@@ -74,8 +107,8 @@ class HidesItsState(Library):
 class SeedsNewObjects(Library):
     """A library whose objects take a seed from the system as they are made.
 
-    The method that does so is wrapped, and is followed by `seed_object` if a source called it
-    with no seed. For any other caller it does just what it did.
+    While a source is open, the method that does so is wrapped, and is followed by `seed_object`
+    if a source called it with no seed. For any other caller it does just what it did.
     """
 
     per_thread = True
@@ -83,7 +116,7 @@ class SeedsNewObjects(Library):
 
     def __init__(self) -> None:
         self._thread = threading.local()
-        self._wrapped = False
+        self._patches: list[Patch] = []
 
     @abc.abstractmethod
     def classes(self) -> list[Any]:
@@ -94,10 +127,12 @@ class SeedsNewObjects(Library):
 
     def seed(self, seeds: Seeds, mentions: frozenset[str]) -> None:
         self._thread.seeds = seeds
-        if not self._wrapped:
-            self._wrapped = True
-            for base in self.classes():
-                setattr(base, self.method, self._seeding(getattr(base, self.method)))
+        if not self._patches:
+            self._patches = [Patch(base, self.method, self._seeding) for base in self.classes()]
+
+    def release(self) -> None:
+        while self._patches:
+            self._patches.pop().undo()
 
     def set_aside(self) -> Restore:
         seeds = getattr(self._thread, "seeds", None)
@@ -110,7 +145,7 @@ class SeedsNewObjects(Library):
             seeds = getattr(self._thread, "seeds", None)
             unseeded = all(value is None for value in (*args, *kwargs.values()))
             if seeds is not None and unseeded:
-                self.seed_object(made, seeds)
+                self.attempt(self.seed_object, made, seeds)
             return result
 
         return wrapper
@@ -185,7 +220,7 @@ GLOBAL_GENERATOR = "get_global_generator"
 def forget_cached_ops() -> None:
     """An op that ran before with the same seeds would otherwise go on where it stopped."""
     if _CONTEXT in sys.modules:
-        sys.modules[_CONTEXT].context()._set_global_seed(0)
+        TensorFlow().attempt(lambda: sys.modules[_CONTEXT].context()._set_global_seed(0))
 
 
 class TensorFlow(Library):

@@ -16,6 +16,7 @@ import os
 import random
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec, PathFinder
@@ -33,7 +34,7 @@ from materialize.sources.recipe import (
 from materialize.sources.seeds import Seeds
 
 
-class ImportWatcher:
+class _ImportWatcher:
     """Calls `imported(package)` as such an import ends, if `is_wanted()` was true as it began."""
 
     def __init__(
@@ -43,11 +44,18 @@ class ImportWatcher:
         imported: Callable[[str], None],
     ) -> None:
         self._packages, self._is_wanted, self._imported = packages, is_wanted, imported
+        self._theirs = sys.meta_path
 
     def install(self) -> None:
-        # It stays: taking it out would make an import in another thread skip a finder.
+        # In a list of its own: if one got shorter, an import in another thread would skip a finder.
         if self not in sys.meta_path:
-            sys.meta_path.insert(0, self)
+            self._theirs = sys.meta_path
+            sys.meta_path = [self, *self._theirs]
+
+    def remove(self) -> None:
+        if self in sys.meta_path:
+            self._theirs[:] = [finder for finder in sys.meta_path if finder is not self]
+            sys.meta_path = self._theirs
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
@@ -113,7 +121,7 @@ class Seeder:
     def seed_library(self, library: Library) -> None:
         loan = _this_thread.loan if library.per_thread else _process.loan
         loan.include(library)
-        library.seed(self._seeds, self._mentions)
+        library.attempt(library.seed, self._seeds, self._mentions)
 
     def remember(self, *roots: Any) -> list[OwnGenerator]:
         """Notes the state of the generators that these objects keep, for `hand_back`."""
@@ -147,10 +155,15 @@ class Seeder:
             for loan in (_process.loan, _this_thread.loan):
                 if loan.holder is self:
                     loan.end()
+            _process.open.discard(self)
+            if not _process.open:
+                _watcher.remove()
+                for library in LIBRARIES:
+                    library.release()
 
     def pause(self, libraries: list[Library], own_too: bool) -> None:
         for library in libraries:
-            self._globals_left_at[library] = library.set_aside()
+            self._globals_left_at[library] = _set_aside(library)
         if own_too:
             self._own_left_at = [own.save() for own in self._borrowed]
             for restore in self._borrowed.values():
@@ -168,6 +181,11 @@ class Seeder:
                 restore()
 
 
+def _set_aside(library: Library) -> Restore:
+    restore: Restore | None = library.attempt(library.set_aside)
+    return restore or (lambda: None)
+
+
 class _Loan:
     """The global generators of the process, or of one thread, while a source has them."""
 
@@ -178,7 +196,7 @@ class _Loan:
 
     def include(self, library: Library) -> None:
         if library not in self._callers_state:
-            self._callers_state[library] = library.set_aside()
+            self._callers_state[library] = _set_aside(library)
 
     def pass_to(self, seeder: Seeder) -> None:
         if self.holder is seeder:
@@ -206,6 +224,8 @@ class _Process:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.loan = _Loan(per_thread=False)
+        # Our import finder and patches are in place for as long as there is one of these.
+        self.open: weakref.WeakSet[Seeder] = weakref.WeakSet()
 
     def after_fork(self) -> None:
         # The thread that held the lock may not exist in the child.
@@ -256,7 +276,8 @@ def between_turns() -> Iterator[None]:
 
 
 def _hand_to(seeder: Seeder) -> None:
-    if _process.loan.holder is None:
+    if _process.loan.holder is not seeder:
+        _process.open.add(seeder)
         _watcher.install()
     _process.loan.pass_to(seeder)
     _this_thread.loan.pass_to(seeder)
@@ -269,7 +290,7 @@ def _seed_imported(package: str) -> None:
 
 
 _process, _this_thread = _Process(), _Thread()
-_watcher = ImportWatcher(
+_watcher = _ImportWatcher(
     {library.package for library in LIBRARIES}, lambda: bool(_this_thread.running), _seed_imported
 )
 os.register_at_fork(after_in_child=_process.after_fork)

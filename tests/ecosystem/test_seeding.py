@@ -70,3 +70,18 @@ class Stream(torch.utils.data.IterableDataset):
 def test_an_iterable_dataset_with_a_length_is_iterated(path):
     build(Stream(), None, path)
     assert list(load(path)) == [0, 1, 4, 9]
+
+
+def test_a_build_takes_its_patches_back(path):
+    script = """
+import sys, albumentations as A, monai, materialize
+
+def methods():
+    return A.BasicTransform.set_random_seed, monai.transforms.Randomizable.set_random_state
+
+before = methods()
+source = materialize.indexed(lambda i: A.Blur().py_random.random())
+materialize.build(source, 2, sys.argv[1], workers=1)
+print(methods() == before)
+"""
+    assert run_python("-c", script, path) == "True\n"

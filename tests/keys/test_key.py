@@ -15,7 +15,7 @@ import pytest
 from materialize import SourceError, StaleCacheError, build, indexed
 from tests.keys import project_sample
 from tests.keys.support import cell, key
-from tests.support.helpers import run_python, write_script
+from tests.support.helpers import ROOT, run_python, write_script
 
 PINNED = "c0cf4b181570d7cc0f7785198341db29"
 
@@ -302,3 +302,39 @@ def test_a_call_counter_is_no_part_of_the_key(path):
     list(source())
     build(source, 1, path)
     assert calls == [1, 1]
+
+
+KEYS_IN_THREADS = """
+import os, sys, threading, warnings
+from tests.keys.support import cell, key
+
+class Garbage:
+    # The collector runs this in the middle of a parse, and another thread gets its turn.
+    def __init__(self):
+        self.circle = self
+
+    def __del__(self):
+        Garbage()
+        for _ in range(50):
+            pass
+
+def keys_at_depth(depth, sources):
+    return keys_at_depth(depth - 1, sources) if depth else found.extend(map(key, sources))
+
+text = "def source(): yield 1\\n" + "x = [1, (2, 3)]\\n" * 500
+sources = [cell(f"{text}# {number}")["source"] for number in range(24)]
+threads = [threading.Thread(target=keys_at_depth, args=(n * 3, sources[n::3])) for n in range(3)]
+found, filters = [], list(warnings.filters)
+Garbage()
+sys.setswitchinterval(1e-6)
+for thread in threads:
+    thread.start()
+for thread in threads:
+    thread.join()
+print(len(found), len({one.digest for one in found}), warnings.filters == filters, flush=True)
+os._exit(0)
+"""
+
+
+def test_keys_made_in_several_threads_are_equal_and_leave_warnings_on():
+    assert run_python("-c", KEYS_IN_THREADS, cwd=ROOT) == "24 1 True\n"

@@ -9,6 +9,7 @@ from materialize import SourceError, build, indexed
 from materialize.sources.open_source import OpenSource
 from materialize.sources.recipe import Recipe
 from materialize.sources.seeds import Seeds
+from tests.support.helpers import run_python
 
 SHARED = np.random.default_rng(0)
 
@@ -94,3 +95,31 @@ def test_narrow_seeds_never_collide():
     seeds = {Seeds(0, "item", item).narrow("torch") for item in range(300_000)}
     assert len(seeds) == 300_000
     assert max(seeds) < 2**32
+
+
+def test_a_build_leaves_no_finder_and_no_patch(path):
+    script = """
+import os, random, sys, materialize
+
+def marks():
+    ours = [finder for finder in sys.meta_path if "materialize" in type(finder).__module__]
+    return id(sys.meta_path), ours, os.urandom, random._urandom, random.Random.seed
+
+before = marks()
+materialize.build(materialize.indexed(lambda i: i), 3, sys.argv[1], workers=1)
+print(marks() == before)
+"""
+    assert run_python("-c", script, path) == "True\n"
+
+
+def test_a_library_that_has_changed_gives_a_warning_and_no_error(path):
+    script = """
+import sys, types, warnings, materialize
+
+for name in ("monai", "albumentations", "cv2", "torch"):
+    sys.modules[name] = types.ModuleType(name)
+with warnings.catch_warnings(record=True) as said:
+    print(len(materialize.build(materialize.indexed(lambda i: i), 3, sys.argv[1], workers=1)))
+print(*sorted({str(one.message).partition(" cannot be seeded")[0].split()[-1] for one in said}))
+"""
+    assert run_python("-c", script, path) == "3\nalbumentations cv2 monai torch\n"
