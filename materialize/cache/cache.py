@@ -10,10 +10,10 @@ from numpy.typing import ArrayLike, NDArray
 
 from materialize.cache.provenance import Skipped, input_ids
 from materialize.cache.reader import ViewReader
-from materialize.cache.stored import StoredCache, note_damage, stored_bytes
+from materialize.cache.stored import StoredCache, inspected_manifest, note_damage, stored_bytes
 from materialize.cache.untraced import untraced
 from materialize.cache.view import View, join
-from materialize.errors import CorruptCacheError, UsageError
+from materialize.errors import CorruptCacheError, MaterializeError, UsageError
 from materialize.limits import as_index
 from materialize.reading.arrays import ArrayReader
 from materialize.reading.arrays_column import field_number, read_column, refuse_as_label
@@ -24,7 +24,7 @@ from materialize.sampling.splits import Split
 from materialize.schema.fields import Schema
 from materialize.storage.manifest import Manifest
 from materialize.storage.stores import LocalStore, Store
-from materialize.storage.verify import wrong_bytes
+from materialize.storage.verify import any_damage
 from materialize.text import counted
 
 if TYPE_CHECKING:
@@ -42,9 +42,8 @@ class Cache:
     """
 
     def __init__(self, store: Store, manifest: Manifest, count: int | None = None) -> None:
-        assert manifest.schema
         count = manifest.count if count is None else min(count, manifest.count)
-        self._show(View((StoredCache(store, manifest, count, manifest.schema),)))
+        self._show(View((StoredCache.opened(store, manifest, count),)))
 
     @classmethod
     def _of(cls, view: View) -> "Cache":
@@ -78,6 +77,14 @@ class Cache:
     def format(self) -> str:
         """`"tf"` or `"hdf5"`. After `concat`, the first cache's."""
         return self._manifest.format
+
+    @property
+    def snapshot(self) -> str:
+        """Text that names these samples and their order. Working it out reads no sample.
+
+        It is equal for equal samples, whatever the folder, format, shards, exact codecs or history.
+        """
+        return self._reader.snapshot
 
     @property
     def element_spec(self) -> Any:
@@ -233,10 +240,13 @@ class Cache:
 
         A view checks the whole of each cache that it was made from.
         """
-        self._reader.reopen(check=False)
         problems = []
         for part in self._distinct_parts():
-            if damage := wrong_bytes(part.store, part.manifest.shards):
+            manifest, damage = inspected_manifest(part.store, any_damage)
+            for same_place in self._view.parts:
+                if same_place.store.url == part.store.url:
+                    same_place.following(manifest)
+            if damage:
                 problems.append(str(note_damage(part.store, damage)))
         if problems:
             raise CorruptCacheError("\n".join(problems))
@@ -245,6 +255,15 @@ class Cache:
         return list({part.store.url: part for part in self._view.parts}.values())
 
     def __repr__(self) -> str:
+        """Tells which samples these are, and not where: Grain's checkpoints compare it."""
+        try:
+            snapshot = f"snapshot {self.snapshot}"
+        except (MaterializeError, OSError):
+            snapshot = "no longer readable"
+        fields = self._schema.with_codecs(self._schema.lossy_codecs)
+        return f"<Cache of {counted(self._count, 'sample')} ({fields}), {snapshot}>"
+
+    def __str__(self) -> str:
         view, manifest = self._view, self._manifest
         samples = f"{counted(self._count, 'sample')} ({self._schema})"
         if view.selected is not None or len(view.parts) > 1:
@@ -260,7 +279,7 @@ class Cache:
         from materialize.preview.drawing import summary_html
 
         samples = (self[index] for index in range(min(self._count, _THUMBNAILS)))
-        return summary_html(repr(self), self._schema, samples)
+        return summary_html(str(self), self._schema, samples)
 
 
 @untraced

@@ -19,7 +19,7 @@ def load(path: PathLike, *, local: PathLike | None = None) -> Cache:
         cache = load("gs://bucket/crops", local="/scratch/crops")
     """
     store = open_store(path) if local is None else local_copy(path, local)
-    manifest, damage = inspected_manifest(store, lambda one: evident_damage(store, one))
+    manifest, damage = inspected_manifest(store, evident_damage)
     if damage:
         raise damage_error(store, damage)
     refuse_part(store, manifest)

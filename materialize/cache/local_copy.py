@@ -1,15 +1,18 @@
 """Keeps a checked copy of a cache in a local folder, for `load(path, local=)`."""
 
+import functools
 import io
 import os
 
 import msgspec
 
-from materialize.cache.stored import finished_manifest, mark_used, refuse_part
-from materialize.errors import CorruptCacheError, UsageError
+from materialize.cache.stored import mark_used, refuse_part, with_current_manifest
+from materialize.errors import UsageError
+from materialize.storage.digests import rows_to_read
 from materialize.storage.folder import COPY_NOTE, DAMAGE_NOTE, Folder
+from materialize.storage.history import Held, refuse_other_cache
 from materialize.storage.manifest import Manifest, readable_manifest
-from materialize.storage.places import PathLike, open_store, refuse_other_cache, same_place
+from materialize.storage.places import PathLike, open_store, same_place
 from materialize.storage.publish import tidy
 from materialize.storage.stores import LocalStore, Store
 from materialize.storage.transfer import transfer
@@ -37,7 +40,7 @@ def local_copy(path: PathLike, local: PathLike) -> Store:
         return folder
     mark_used(origin)
     try:
-        _follow(folder, origin)
+        with_current_manifest(origin, functools.partial(_update, folder, origin))
     except PermissionError as error:
         if not _holds_whole_copy(folder, origin):
             raise
@@ -53,22 +56,6 @@ def _holds_whole_copy(folder: Folder, origin: Store) -> bool:
     return held is not None and _is_our_copy(folder, origin, held) and _looks_whole(folder, held)
 
 
-def _follow(folder: Folder, origin: Store) -> None:
-    """Brings the copy up to date, even if the origin changes meanwhile."""
-    manifest = finished_manifest(origin)
-    while True:
-        refuse_part(origin, manifest)
-        try:
-            _update(folder, origin, manifest)
-        except (CorruptCacheError, FileNotFoundError):
-            # A builder may have replaced the files while they were being fetched.
-            earlier, manifest = manifest, finished_manifest(origin)
-            if manifest == earlier:
-                raise
-        else:
-            return
-
-
 def _local_folder(local: PathLike) -> Folder:
     store = open_store(local) if isinstance(local, str | os.PathLike) and local else None
     if not isinstance(store, LocalStore):
@@ -78,12 +65,13 @@ def _local_folder(local: PathLike) -> Folder:
 
 def _update(folder: Folder, origin: Store, manifest: Manifest) -> None:
     """Processes that share the folder take turns, and all but the first find nothing to fetch."""
+    refuse_part(origin, manifest)
     held = readable_manifest(folder)
     if held == manifest and _looks_whole(folder, manifest):
         tidy(folder)
         return
     if not _is_our_copy(folder, origin, held):
-        refuse_other_cache(manifest, folder, _REMEDY)
+        refuse_other_cache(Held.at(origin, manifest), folder, _REMEDY)
     _write_note(folder, origin, [held, manifest] if held else [manifest])
     transfer(manifest, origin, folder, trust_listed=True)
     if not _looks_whole(folder, manifest):
@@ -96,14 +84,18 @@ def _looks_whole(folder: Folder, manifest: Manifest) -> bool:
 
 def _write_note(folder: Folder, origin: Store, caches: list[Manifest]) -> None:
     """It comes before the copy, so it names both what the folder holds and what it is about to."""
-    note = _Note(origin.url, [_name_of(cache) for cache in caches])
+    note = _Note(origin.url, [_name_of(Held.at(folder, cache)) for cache in caches])
     # Under the lock, or another process would clear it away as a half-written file.
     with folder.locked(lambda: None):
         folder.put(COPY_NOTE, io.BytesIO(msgspec.json.encode(note)))
 
 
-def _name_of(cache: Manifest) -> str:
-    return f"{cache.key} {cache.lineage} {cache.count}"
+def _name_of(cache: Held) -> str:
+    """Its snapshot, if the manifest alone tells it. Otherwise, what release 0.2 noted."""
+    manifest = cache.manifest
+    if rows_to_read(cache.spans):
+        return f"{manifest.key} {manifest.lineage} {manifest.count}"
+    return f"{manifest.key} {cache.snapshot()}"
 
 
 def _is_our_copy(folder: Folder, origin: Store, held: Manifest | None) -> bool:
@@ -114,4 +106,4 @@ def _is_our_copy(folder: Folder, origin: Store, held: Manifest | None) -> bool:
         return False
     if note.origin != origin.url or folder.journal.sizes():
         return False
-    return held is None or _name_of(held) in note.caches
+    return held is None or _name_of(Held.at(folder, held)) in note.caches

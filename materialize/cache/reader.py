@@ -1,6 +1,7 @@
 """Reads a view as NumPy values, and follows its samples when their files change."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -8,7 +9,8 @@ from materialize.cache.view import View
 from materialize.errors import CorruptCacheError
 from materialize.reading.arrays import ArrayReader
 from materialize.reading.arrays_files import files_for_many_reads
-from materialize.storage.block import Block, BlockReader, Span
+from materialize.schema.fields import Schema
+from materialize.storage.block import Block, BlockReader, Span, cut
 from materialize.storage.locks import Pin
 from materialize.storage.sizes import decoded_sample_bytes
 
@@ -39,7 +41,7 @@ class ViewReader:
     def __reduce__(self) -> tuple[Any, ...]:
         return ViewReader, (self.view,)
 
-    def reopen(self, *, check: bool = True) -> ArrayReader:
+    def reopen(self) -> ArrayReader:
         """Follows the same samples into new files, after a cache was extended or repaired."""
         view = self.view.reopened()
         schema, spans = view.schema(), view.spans()
@@ -48,9 +50,6 @@ class ViewReader:
             arrays = self.arrays = ArrayReader(schema, spans)
             self._pin = None
         self.view = view
-        if check:
-            for part in view.parts:
-                part.refuse_evident_damage()
         return arrays
 
     def hold(self) -> None:
@@ -68,25 +67,37 @@ class ViewReader:
         self._samples_read += samples
         if self._samples_read > _MANY_SAMPLES:
             self.hold()
-        try:
-            return method(self.arrays, *args)
-        except CorruptCacheError:
-            return method(self.reopen(), *args)
+        while True:
+            arrays = self.arrays
+            try:
+                return method(arrays, *args)
+            except CorruptCacheError:
+                if not self._has_moved_from(arrays):
+                    raise
+
+    def _has_moved_from(self, arrays: ArrayReader) -> bool:
+        return _blocks(self.reopen().spans) != _blocks(arrays.spans)
+
+    @functools.cached_property
+    def snapshot(self) -> str:
+        return self.read(lambda _: self.view.snapshot())
 
     def __iter__(self) -> Iterator[Any]:
         self.reopen()
         return self._all_samples() if self.view.selected is None else self._selected_samples()
 
     def _all_samples(self) -> Iterator[Any]:
-        arrays = self.arrays
-        with contextlib.ExitStack() as stack:
-            readers = [stack.enter_context(BlockReader(s, arrays.schema)) for s in arrays.spans]
-            files = [(reader, name) for reader in readers for name in reader.span.block.files]
-            for reader, name in files[:_FILES_OPENED_EARLY]:
-                reader.file(name)
-            for reader in readers:
-                with reader:
-                    yield from reader.samples()
+        done = 0
+        while True:
+            arrays = self.arrays
+            try:
+                for sample in _in_turn(arrays.schema, cut(arrays.spans, done, self.view.count)):
+                    done += 1
+                    yield sample
+                return
+            except CorruptCacheError:
+                if not self._has_moved_from(arrays):
+                    raise
 
     def _selected_samples(self) -> Iterator[Any]:
         # A reader of its own, so that it lets go of the files when the iteration ends.
@@ -97,6 +108,18 @@ class ViewReader:
         for start in range(0, len(positions), step):
             reader.hold()
             yield from reader.read(ArrayReader.samples, positions[start : start + step].tolist())
+
+
+def _in_turn(schema: Schema, spans: list[Span]) -> Iterator[Any]:
+    _pin = Pin([span for span in spans if span.store.is_local])
+    with contextlib.ExitStack() as stack:
+        readers = [stack.enter_context(BlockReader(span, schema)) for span in spans]
+        files = [(reader, name) for reader in readers for name in reader.span.block.files]
+        for reader, name in files[:_FILES_OPENED_EARLY]:
+            reader.file(name)
+        for reader in readers:
+            with reader:
+                yield from reader.samples()
 
 
 def _blocks(spans: list[Span]) -> list[Block]:

@@ -4,15 +4,25 @@ import contextlib
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from materialize.errors import CacheNotFoundError, CorruptCacheError, StaleCacheError
 from materialize.schema.fields import Schema
 from materialize.storage.block import Span, cut
+from materialize.storage.digests import Digest, digest_of, rows_to_read
 from materialize.storage.folder import DAMAGE_NOTE, as_folder, is_leftover
+from materialize.storage.history import Held, same_rows
 from materialize.storage.manifest import MANIFEST, Manifest, read_manifest
 from materialize.storage.stores import LocalStore, Store
+from materialize.storage.table import Columns, items_before
 from materialize.storage.verify import damage_error, evident_damage
 from materialize.text import counted
+
+_Result = TypeVar("_Result")
+_Check = Callable[[Store, Manifest], dict[str, str]]
+
+# Opening a local cache reads this much of its row tables, if its manifest cannot name its samples.
+_EAGER_TABLE_BYTES = 2 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,14 +34,38 @@ class StoredCache:
     count: int
     # As it was on opening. Samples that are added later may widen the manifest's.
     schema: Schema
+    # Taken on opening if that is cheap, since the files may be gone when it is needed.
+    known_digest: Digest | None = None
+
+    @classmethod
+    def opened(cls, store: Store, manifest: Manifest, count: int) -> "StoredCache":
+        assert manifest.schema
+        cache = cls(store, manifest, count, manifest.schema)
+        table_bytes = rows_to_read(cache.spans()) * Columns(cache.schema).row_bytes
+        if table_bytes <= (_EAGER_TABLE_BYTES if store.is_local else 0):
+            with contextlib.suppress(CorruptCacheError):
+                return replace(cache, known_digest=cache.digest())
+        return cache
 
     def spans(self) -> list[Span]:
         return cut(self.manifest.spans(self.store), 0, self.count)
 
+    def digest(self) -> Digest:
+        return self.known_digest or digest_of(self.schema, self.spans())
+
     def reopened(self) -> "StoredCache":
         """The same samples in the files that hold them now."""
-        old, new = self.manifest, finished_manifest(self.store)
-        if _identity(new) != _identity(old) or new.count < self.count:
+        new, damage = inspected_manifest(self.store, evident_damage)
+        cache = self.following(new)
+        if damage:
+            raise damage_error(self.store, damage)
+        return cache
+
+    def following(self, new: Manifest) -> "StoredCache":
+        """The same samples as `new` lists them. Raises `StaleCacheError` if it lists others."""
+        if new == self.manifest:
+            return self
+        if new.count < self.count or not self._is_start_of(Held.at(self.store, new)):
             raise StaleCacheError(
                 f"The cache at {self.store.url} has been replaced since it was opened. "
                 "Call load() again, or follow() if it is being refreshed."
@@ -40,14 +74,30 @@ class StoredCache:
         # An exact codec can change while the samples stay the same.
         return replace(self, manifest=new, schema=self.schema.with_codecs(new.schema.codecs))
 
-    def refuse_evident_damage(self) -> None:
-        if damage := evident_damage(self.store, self.manifest):
-            raise damage_error(self.store, damage)
+    def _is_start_of(self, new: Held) -> bool:
+        old = Held.at(self.store, self.manifest)
+        start = new.first(self.count)
+        if same_rows(self.spans(), start.spans):
+            return True
+        if self.known_digest:
+            is_same = self.known_digest.snapshot(self.schema) == start.snapshot()
+        else:
+            is_same = new.begins_with(old) or new.begins_with(old.first(self.count))
+        is_unknown = not self.known_digest and not self.manifest.has_digests and not old.snapshot()
+        is_unsure = is_unknown or self.manifest.lacks_raw_checks or new.manifest.lacks_raw_checks
+        return is_same or (is_unsure and _continues(self.manifest, new.manifest))
 
 
-def _identity(manifest: Manifest) -> tuple[str, str, int]:
-    """Manifests that agree on this have the same sample at each position that both hold."""
-    return manifest.key, manifest.lineage, manifest.replaced
+def _continues(old: Manifest, new: Manifest) -> bool:
+    """All that can be told of a cache that a release without snapshots wrote, once it is gone."""
+    is_made_anew = new.has_digests and not new.earlier
+    # An input that was cut short, and then fails, takes its stored samples with it.
+    failed = [skip for skip in new.skipped if skip.item < items_before(old.stop)]
+    return (
+        (old.key, old.lineage, old.replaced) == (new.key, new.lineage, new.replaced)
+        and all(skip in old.skipped for skip in failed)
+        and not is_made_anew
+    )
 
 
 def finished_manifest(store: Store) -> Manifest:
@@ -73,12 +123,22 @@ def finished_manifest(store: Store) -> Manifest:
     raise CacheNotFoundError(f"There is no cache at {store.url}. Check the path, or build it.")
 
 
-def inspected_manifest(
-    store: Store, find_damage: Callable[[Manifest], dict[str, str]]
-) -> tuple[Manifest, dict[str, str]]:
+def with_current_manifest(store: Store, action: Callable[[Manifest], _Result]) -> _Result:
+    """Starts again if a builder has replaced the files that `action` was reading."""
+    manifest = finished_manifest(store)
+    while True:
+        try:
+            return action(manifest)
+        except (CorruptCacheError, FileNotFoundError):
+            earlier, manifest = manifest, finished_manifest(store)
+            if manifest == earlier:
+                raise
+
+
+def inspected_manifest(store: Store, find_damage: _Check) -> tuple[Manifest, dict[str, str]]:
     """A finished cache's manifest and its damage. Files that a builder has replaced are none."""
     manifest = finished_manifest(store)
-    while damage := find_damage(manifest):
+    while damage := find_damage(store, manifest):
         earlier, manifest = manifest, finished_manifest(store)
         if manifest == earlier:
             break

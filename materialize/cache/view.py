@@ -1,5 +1,6 @@
 """Which samples of which stored caches a `Cache` stands for."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,6 +14,7 @@ from materialize.sampling.indices import Indices
 from materialize.schema.fields import Field, Schema
 from materialize.schema.tree import Unstorable
 from materialize.storage.block import Span
+from materialize.storage.digests import Digest, digest_at
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +56,13 @@ class View:
 
     def reopened(self) -> "View":
         return replace(self, parts=tuple(part.reopened() for part in self.parts))
+
+    def snapshot(self) -> str:
+        schema = self.schema()
+        if self.selected is not None:
+            return digest_at(schema, self.spans(), self.selected).snapshot(schema)
+        digests = (part.digest() for part in self.parts)
+        return functools.reduce(Digest.followed_by, digests).snapshot(schema)
 
     def per_sample(self, values_of: Callable[[StoredCache], NDArray[Any]]) -> NDArray[Any]:
         """Carries an array through the view. `values_of(part)` has an entry for each sample."""

@@ -18,11 +18,12 @@ from materialize.preview.labels import label_counts
 from materialize.reading.arrays import ArrayReader
 from materialize.schema.fields import Field
 from materialize.storage.block import Span, cut
+from materialize.storage.digests import rows_to_read, snapshot_of
 from materialize.storage.folder import DAMAGE_NOTE
 from materialize.storage.manifest import Manifest
 from materialize.storage.sizes import field_sizes
 from materialize.storage.stores import Store
-from materialize.storage.verify import damage_error, evident_damage, wrong_bytes
+from materialize.storage.verify import any_damage, damage_error, evident_damage
 from materialize.text import counted
 
 # A bucket sends far more than is asked of it, so a larger cache there is only described.
@@ -67,6 +68,7 @@ def _show(facts: dict[str, Any], as_json: bool) -> None:
 def _add_what_must_be_read(facts: dict[str, Any], store: Store, manifest: Manifest) -> None:
     assert manifest.schema
     schema, spans = manifest.schema, manifest.spans(store)
+    facts["snapshot"] = snapshot_of(schema, spans)
     facts["counts"], facts["samples_counted"] = label_counts(ArrayReader(schema, spans))
     if schema.codecs:
         measured = _spread_rows(spans)
@@ -87,6 +89,7 @@ def _spread_rows(spans: list[Span]) -> list[Span]:
 
 def _facts(store: Store, manifest: Manifest) -> dict[str, Any]:
     assert manifest.schema
+    spans = manifest.spans(store)
     fields = zip(manifest.schema.tree.names(), manifest.schema.fields, strict=True)
     return {
         "path": store.url,
@@ -99,6 +102,8 @@ def _facts(store: Store, manifest: Manifest) -> dict[str, Any]:
         "shards": len(manifest.shards),
         "fields": [_field_facts(name, field) for name, field in fields],
         "counts": {},
+        # A released cache's comes from its row tables, once they are known to be there.
+        "snapshot": None if rows_to_read(spans) else snapshot_of(manifest.schema, spans),
         "samples_counted": 0,
         "key": manifest.key,
         "ingredients": manifest.ingredients,
@@ -129,6 +134,7 @@ def _as_text(facts: dict[str, Any]) -> str:
         "format": facts["format"],
         "size": f"{format_size(facts['bytes'])} in {shards}",
         "key": facts["key"],
+        "snapshot": facts["snapshot"],
     }
     return "\n".join(f"{name:9}{value}" for name, value in rows.items() if value)
 
@@ -229,7 +235,7 @@ def verify(path: str, config: str | None) -> None:
     only what is damaged. In a bucket, `copy` an undamaged cache over it.
     """
     store = find_place(path, config).store
-    manifest, damage = inspected_manifest(store, lambda one: wrong_bytes(store, one.shards))
+    manifest, damage = inspected_manifest(store, any_damage)
     if damage:
         raise note_damage(store, damage)
     size = format_size(stored_bytes(manifest))

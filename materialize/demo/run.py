@@ -31,7 +31,7 @@ def run_demo(
         say(f"Freezing {n:,} random crops of a histology slide.")
         generator_rate = _generator_rate(min(n, _TIMED_DRAWS))
     cache = build(random_crops, n, path, independent=True, workers=workers)
-    say(repr(cache))
+    say(str(cache))
 
     cache_rate = _cache_rate(cache)
     if generator_rate:

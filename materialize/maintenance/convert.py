@@ -12,8 +12,9 @@ from materialize.keys.key import Key
 from materialize.schema.codecs import lossy_ingredients, parse_codecs
 from materialize.schema.fields import Schema, codec_of_each_field
 from materialize.storage.folder import as_folder
+from materialize.storage.history import Held, refuse_other_cache
 from materialize.storage.manifest import Format, Manifest, read_manifest
-from materialize.storage.places import PathLike, open_store, refuse_other_cache, same_place
+from materialize.storage.places import PathLike, open_store, same_place
 from materialize.storage.publish import publish
 from materialize.storage.rewrite import check_changes, rewritten
 from materialize.storage.stores import Store
@@ -67,7 +68,8 @@ def _planned(
     wanted = _all_codecs(schema, changes) if schema else {}
     rekeyed = _with_ingredients(manifest, _new_ingredients(schema, changes))
     # In place, the cache that is there is the one that the user asked to have replaced.
-    refuse_other_cache(manifest if same_place(origin, target) else rekeyed, target, _REMEDY)
+    replacing = manifest if same_place(origin, target) else rekeyed
+    refuse_other_cache(Held.at(origin, replacing), target, _REMEDY)
     if wanted != stored and _is_unfinished(target):
         raise UsageError(f"{target.url} holds an unfinished build, with the old codecs. {_REMEDY}")
     return rekeyed, wanted

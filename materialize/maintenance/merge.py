@@ -1,5 +1,6 @@
 """Joins the parts of a split build into one cache, by copying their shards."""
 
+import os
 from collections.abc import Iterable, Sequence
 
 import msgspec
@@ -15,8 +16,9 @@ from materialize.schema.fields import Schema
 from materialize.schema.tree import Unstorable
 from materialize.storage.block import Block
 from materialize.storage.folder import Folder
-from materialize.storage.manifest import Manifest, readable_manifest
-from materialize.storage.places import PathLike, open_store, refuse_other_cache, same_place
+from materialize.storage.history import Held, descended_from, is_later, refuse_other_cache
+from materialize.storage.manifest import MANIFEST, Manifest, readable_manifest
+from materialize.storage.places import PathLike, open_store, same_place
 from materialize.storage.publish import publish
 from materialize.storage.shard import seal
 from materialize.storage.status import Snapshot, listing
@@ -38,10 +40,11 @@ def merge(parts: Iterable[PathLike], path: PathLike, *, overwrite: bool = False)
         raise UsageError(f"{target.url} is one of the parts. Merge into another folder.")
     segments = _wanted_segments(stored)
     merged = _merged_manifest(stored, segments)
-    _in_place_of(target, merged, overwrite)
+    spans = [segment.span for segment in segments]
+    _in_place_of(target, Held(merged, spans), stored, overwrite)
     with workspace(target) as folder:
         # The target may have changed while a builder held the lock.
-        merged = _in_place_of(target, merged, overwrite)
+        merged = _in_place_of(target, Held(merged, spans), stored, overwrite)
         shards = _copy_shards(segments, merged, folder)
         merged = msgspec.structs.replace(merged, shards=shards)
         snapshot = Snapshot(merged.schema, 0, merged.spans(folder))
@@ -95,6 +98,7 @@ def _merged_manifest(stored: Sequence[StoredPart], segments: Sequence[Segment]) 
         part=None,
         reached=0,
         ancestors=(),
+        earlier=(),
         last_update=(),
     )
     # All that, besides the key, decides which sample lies where.
@@ -106,17 +110,32 @@ def _merged_manifest(stored: Sequence[StoredPart], segments: Sequence[Segment]) 
     return msgspec.structs.replace(merged, lineage=lineage[:12], reached=reached)
 
 
-def _in_place_of(target: Store, merged: Manifest, overwrite: bool) -> Manifest:
+def _in_place_of(
+    target: Store, new: Held, parts: Sequence[StoredPart], overwrite: bool
+) -> Manifest:
     """Refuses to destroy anything. A cache of last week's inputs counts as an earlier state."""
-    old = readable_manifest(target)
+    old, merged = readable_manifest(target), new.manifest
     if old and old.key == merged.key and old.inputs and not old.part:
-        is_same = old.lineage == merged.lineage
-        ancestors = old.ancestors if is_same else (*old.ancestors, old.lineage)
-        merged = msgspec.structs.replace(merged, ancestors=ancestors)
+        held = Held.at(target, old)
+        if overwrite or not _is_newer_than_parts(target, held, new, parts):
+            is_same = old.lineage == merged.lineage
+            ancestors = old.ancestors if is_same else (*old.ancestors, old.lineage)
+            merged = msgspec.structs.replace(descended_from(held, new), ancestors=ancestors)
     if not overwrite:
         remedy = "Merge into another folder, or pass overwrite=True to replace it."
-        refuse_other_cache(merged, target, remedy)
+        refuse_other_cache(Held(merged, new.spans), target, remedy)
     return merged
+
+
+def _is_newer_than_parts(target: Store, old: Held, new: Held, parts: Sequence[StoredPart]) -> bool:
+    """Only the clock tells old parts from new ones that withdraw an input, or undo an update."""
+    stores = [target, *(part.store for part in parts)]
+    if not all(store.is_local for store in stores):
+        return is_later(old, new)
+    assert old.manifest.inputs and new.manifest.inputs
+    has_other_inputs = not set(old.manifest.inputs.ids) <= set(new.manifest.inputs.ids)
+    written, *parts_written = (os.stat(f"{store.url}/{MANIFEST}").st_mtime_ns for store in stores)
+    return written >= max(parts_written) and (has_other_inputs or is_later(old, new))
 
 
 def _samples_in_one_pass(length: int | None, segments: Sequence[Segment], reach: int) -> int | None:

@@ -55,6 +55,10 @@ class Field(msgspec.Struct, frozen=True, omit_defaults=True):
         return bool(self.codec) and codec_named(self.codec).compresses
 
     @property
+    def has_exact_codec(self) -> bool:
+        return bool(self.codec) and codec_named(self.codec).is_exact
+
+    @property
     def extent_columns(self) -> int:
         """A value's extent is its shape, followed for compressed text by its size in bytes."""
         return len(self.shape) + (self.dtype == "string" and bool(self.codec))
@@ -124,6 +128,10 @@ class Schema(msgspec.Struct, frozen=True):
         """The codec of each field that has one, by its name."""
         pairs = zip(self.tree.names(), self.fields, strict=True)
         return {name: field.codec for name, field in pairs if field.codec}
+
+    @property
+    def lossy_codecs(self) -> dict[str, str]:
+        return {name: text for name, text in self.codecs.items() if not codec_named(text).is_exact}
 
     def with_codecs(self, codecs: Mapping[str, str]) -> "Schema":
         """The same fields under these codecs and no others."""

@@ -19,7 +19,7 @@ from materialize.schema.fields import (
     numpy_dtype,
 )
 from materialize.schema.tree import Tree, Unstorable, flatten, flatten_like
-from materialize.schema.values import encode_value
+from materialize.schema.values import encode_value, raw_check
 
 
 class Spec(NamedTuple):
@@ -118,6 +118,8 @@ class Encoded(NamedTuple):
     values: list[bytes]
     # Many samples may give the same one. It is for the caller to tell the user, once.
     warnings: tuple[str, ...] = ()
+    # For each field that has an exact codec, the checksum of its value without it.
+    raw_checks: tuple[int, ...] = ()
 
 
 def encode(
@@ -173,7 +175,7 @@ def _in_field(tree: Tree, index: int, problem: Unstorable) -> Unstorable:
 def _encode_sample(
     tree: Tree, leaves: Sequence[Any], specs: Sequence[Spec | None], codecs: Sequence[str]
 ) -> Encoded:
-    fields, shapes, values, warnings = [], [], [], []
+    fields, shapes, values, warnings, raw_checks = [], [], [], [], []
     room = MAX_SAMPLE_BYTES
     for index, (leaf, spec, codec) in enumerate(zip(leaves, specs, codecs, strict=True)):
         try:
@@ -189,9 +191,12 @@ def _encode_sample(
         fields.append(field)
         shapes.append(value.extent)
         values.append(value.data)
+        if codec and field.has_exact_codec:
+            raw_checks.append(raw_check(array))
         if value.warning:
             warnings.append(f"Field {tree.names()[index]!r} {value.warning}")
-    return Encoded(Schema(tree, tuple(fields)), shapes, values, tuple(warnings))
+    schema = Schema(tree, tuple(fields))
+    return Encoded(schema, shapes, values, tuple(warnings), tuple(raw_checks))
 
 
 def _typed(leaf: Any, spec: Spec | None, room: int) -> tuple[Field, NDArray[Any]]:

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from materialize.limits import MAX_SAMPLE_BYTES
 from materialize.schema import compression
+from materialize.schema.checksums import fingerprint
 from materialize.schema.codecs import Codec, codec_named, from_levels, to_float16, to_levels
 from materialize.schema.fields import Field, numpy_dtype
 from materialize.schema.tree import Unstorable
@@ -111,6 +112,11 @@ def _stated_size(field: Field, codec: Codec, shape: tuple[int, ...], extent: Seq
     if not 0 <= size <= MAX_SAMPLE_BYTES:
         raise ValueError(f"no value has {size} bytes")
     return size
+
+
+def raw_check(array: NDArray[Any]) -> int:
+    """The checksum that the value has without a codec."""
+    return fingerprint(_raw_bytes(array))
 
 
 def _raw_bytes(array: NDArray[Any]) -> bytes:

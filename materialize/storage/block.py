@@ -60,6 +60,10 @@ class Block(msgspec.Struct, frozen=True, omit_defaults=True):
     files: dict[FileName, File]
     # Added to the cursors in its table, since inputs before it came or went after it was sealed.
     shift: Annotated[int, msgspec.Meta(ge=-(2**61), le=2**61)] = 0
+    # Whether the second table follows the first (see storage.table).
+    has_raw_checks: bool = False
+    # For a shard, each field's digest (see storage.digests). Releases up to 0.2 wrote none.
+    digests: tuple[Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{32}\Z")], ...] = ()
 
     @property
     def number(self) -> int:
@@ -69,6 +73,8 @@ class Block(msgspec.Struct, frozen=True, omit_defaults=True):
         """Raises `ValueError` unless the files have room for what the block claims."""
         if not {self.table, *self.fields} <= self.files.keys() or self.first > self.stop:
             raise ValueError(f"the entry of {self.table} contradicts itself")
+        if len(self.digests) not in (0, len(schema.fields)):
+            raise ValueError(f"the digests of {self.table} are those of other fields")
         needs = [(self.table, self.table_offset + self.rows * Columns(schema).row_bytes)]
         pairs = zip(self.fields, schema.fields, strict=True)
         needs += [(name, self.rows * field.row_bytes) for name, field in pairs]
@@ -167,6 +173,27 @@ class BlockReader(contextlib.ExitStack):
                 table[:, AFTER] += block.shift
             yield low, table
 
+    def content_checks(self, first_row: int, table: Table) -> Table:
+        """The checks of some rows' values before any exact codec, by row and field.
+
+        Releases up to 0.2 did not keep these. Their stored bytes stand in, then and ever after.
+        """
+        block, columns = self.span.block, self.columns
+        checks = table[:, columns.every(CHECK)]
+        if block.has_raw_checks:
+            size = columns.raw_row_bytes
+            start = block.table_offset + block.rows * columns.row_bytes + first_row * size
+            data = self._read(block.table, start, len(table) * size)
+            raw = np.frombuffer(data, np.int64).reshape(len(table), -1)
+            if (raw[:, GUARD] != guards(raw, block.salt, first_row)).any():
+                raise self.damaged(block.table, "has a damaged row table")
+            checks[:, columns.exact] = raw[:, GUARD + 1 :]
+        return checks
+
+    def raw_checks(self, first_row: int, table: Table) -> Table:
+        """Those of the fields that have exact codecs."""
+        return self.content_checks(first_row, table)[:, self.columns.exact]
+
     def row_groups(self) -> Iterator[RowGroup]:
         """Yields the rows with their values, which are not yet checked."""
         for low, table in self.tables():
@@ -192,17 +219,23 @@ class BlockReader(contextlib.ExitStack):
                 if wrong.any():
                     row = group.first_row + wrong.argmax()
                     raise self.damaged(name, f"fails its checksum at row {row}")
+            if self.span.block.has_raw_checks:
+                self.content_checks(group.first_row, group.table)
             yield group
 
     def stored_samples(self, group: RowGroup) -> list[Encoded]:
         """Copies rows out as a worker gave them, for a chunk of the journal."""
+        raw_checks = self.raw_checks(group.first_row, group.table).tolist()
         return [
             Encoded(
                 self.schema,
                 [tuple(row[columns][SHAPE:]) for columns in self.columns.of],
                 [bytes(value) for value in values],
+                raw_checks=tuple(checks),
             )
-            for row, *values in zip(group.table.tolist(), *group.values, strict=True)
+            for row, checks, *values in zip(
+                group.table.tolist(), raw_checks, *group.values, strict=True
+            )
         ]
 
     def samples(self) -> Iterator[Any]:

@@ -30,6 +30,7 @@ from materialize.storage.table import (
     Columns,
     fingerprint,
     guards,
+    raw_check_rows,
 )
 
 _FOOTER = struct.Struct("<Qq")
@@ -61,6 +62,7 @@ def write_chunk(
     """
     name = f"{lineage}-{cursors[0]}-{len(samples)}-{uuid.uuid4().hex[:8]}.chunk"
     salt, table_offset, total = fingerprint(name.encode()) % 2**48, 0, 0
+    has_raw_checks = False
     with replacing(journal / name, durable=False) as file:
         if schema:
             columns = Columns(schema)
@@ -80,6 +82,9 @@ def write_chunk(
             table[:, GUARD] = guards(table, salt, 0)
             table_offset = file.seek(round_up(file.tell(), columns.row_bytes))
             file.write(table.tobytes())
+            if has_raw_checks := bool(columns.exact):
+                raw_checks = np.array([sample.raw_checks for sample in samples], np.int64)
+                file.write(raw_check_rows(raw_checks, salt, 0))
         block = Block(
             format="chunk",
             rows=len(samples),
@@ -91,6 +96,7 @@ def write_chunk(
             table_offset=table_offset,
             fields=(name,) * len(schema.fields) if schema else (),
             files={name: File(file.tell())},
+            has_raw_checks=has_raw_checks,
         )
         header = msgspec.json.encode(Chunk(block, schema, opens_stream))
         file.write(bytes(-(file.tell() + len(header) + _FOOTER.size) % LINE))

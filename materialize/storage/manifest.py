@@ -17,7 +17,7 @@ MANIFEST = "materialize.json"
 # Fields that the first release did not write. Empty ones are left out.
 _LATER_FIELDS = (
     "details", "reads", "codecs", "inputs", "input_reads", "skipped", "part", "reached",
-    "ancestors", "last_update", "shard_size",
+    "ancestors", "last_update", "shard_size", "earlier",
 )  # fmt: skip
 
 Format = Literal["tf", "hdf5"]
@@ -66,6 +66,8 @@ class Manifest(msgspec.Struct, frozen=True):
     last_update: tuple[str, ...] = ()
     # The `shard_size` that a `for_each` cache was last built with, or 0 if none was given.
     shard_size: Count = 0
+    # The snapshots that this cache has had, oldest first (see storage.history).
+    earlier: tuple[_Hex, ...] = ()
 
     @property
     def version(self) -> int:
@@ -93,6 +95,17 @@ class Manifest(msgspec.Struct, frozen=True):
     def reach(self) -> int:
         """The cursor at which drawing would go on."""
         return max(self.stop, self.reached)
+
+    @property
+    def has_digests(self) -> bool:
+        """False if a release up to 0.2 wrote it."""
+        return all(shard.digests for shard in self.shards)
+
+    @property
+    def lacks_raw_checks(self) -> bool:
+        """Whether the stored bytes of exact codecs stand for samples in its snapshot."""
+        has_exact = self.schema and any(field.has_exact_codec for field in self.schema.fields)
+        return bool(has_exact) and not all(shard.has_raw_checks for shard in self.shards)
 
     @property
     def files(self) -> dict[str, File]:

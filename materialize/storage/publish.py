@@ -9,6 +9,7 @@ import io
 
 from materialize.errors import CorruptCacheError
 from materialize.storage.folder import DAMAGE_NOTE, JOURNAL, LOCK, Folder, as_folder, is_leftover
+from materialize.storage.history import succeeding
 from materialize.storage.manifest import MANIFEST, Manifest, read_manifest, readable_manifest
 from materialize.storage.packed import PackedStore
 from materialize.storage.places import empty, remove_if_empty, staging_folder
@@ -23,12 +24,17 @@ def put_manifest(store: Store, manifest: Manifest) -> None:
         store.put(MANIFEST, io.BytesIO(manifest.encode()))
 
 
-def publish(store: Store, manifest: Manifest, *, ends_build: bool = False) -> None:
+def publish(
+    store: Store, manifest: Manifest, *, ends_build: bool = False, is_copy: bool = False
+) -> None:
     """Makes `manifest` the cache, and then deletes the files that it does not need.
 
-    An unfinished build of the same source stays, unless this is its end.
+    An unfinished build of the same source stays, unless this is its end. The cache that was there
+    goes into the new one's history, unless that is a copy, which brings its own.
     """
     old = readable_manifest(store)
+    if not is_copy:
+        manifest = succeeding(old, manifest, store)
     put_manifest(store, manifest)
     folder = as_folder(store)
     if folder is None:

@@ -14,7 +14,7 @@ from materialize.limits import MAX_SAMPLE_BYTES
 from materialize.schema.codecs import codec_named
 from materialize.schema.fields import Field, Schema
 from materialize.schema.tree import Unstorable
-from materialize.schema.values import StoredValue, decode, encode_value
+from materialize.schema.values import StoredValue, decode, encode_value, raw_check
 from materialize.storage.block import Block, BlockReader, File, RowGroup, Span
 from materialize.storage.files import temporary_name
 from materialize.storage.manifest import Format, Manifest
@@ -32,6 +32,7 @@ from materialize.storage.table import (
     Table,
     fingerprint,
     guards,
+    raw_check_rows,
 )
 
 
@@ -111,6 +112,7 @@ class Recoder:
                 table_offset=0,
                 fields=tuple(names[1:]),
                 files={name: File((folder / name).stat().st_size) for name in names},
+                has_raw_checks=bool(self._new_columns.exact),
             )
             yield Span(LocalStore(folder), block, 0, span.rows)
         finally:
@@ -118,6 +120,7 @@ class Recoder:
                 (folder / name).unlink(missing_ok=True)
 
     def _write(self, span: Span, paths: list[Path], number: int) -> None:
+        columns = self._new_columns
         with contextlib.ExitStack() as stack:
             table_file, *files = (stack.enter_context(path.open("wb")) for path in paths)
             reader = stack.enter_context(BlockReader(span, self.old))
@@ -125,23 +128,36 @@ class Recoder:
             threads = stack.enter_context(ThreadPoolExecutor())
             for group in reader.checked_row_groups():
                 done = group.first_row - span.low
-                table = np.empty((len(group.table), self._new_columns.width), np.int64)
+                table = np.empty((len(group.table), columns.width), np.int64)
                 table[:, AFTER] = group.table[:, AFTER]
+                checks = reader.content_checks(group.first_row, group.table)
                 for index, file in enumerate(files):
-                    entries = table[:, self._new_columns.of[index]]
+                    entries = table[:, columns.of[index]]
                     try:
-                        values = self._recode_field(group, index, entries, number + done, threads)
+                        values = self._recode_field(
+                            group, index, entries, checks[:, index], number + done, threads
+                        )
                     except ValueError:
                         raise reader.undecodable(index) from None
                     entries[:, START] = file.tell() + entries[:, SIZE].cumsum() - entries[:, SIZE]
                     file.writelines(values)
                 table[:, GUARD] = guards(table, 0, done)
+                table_file.seek(done * columns.row_bytes)
                 table_file.write(table.tobytes())
+                if columns.exact:
+                    table_file.seek(span.rows * columns.row_bytes + done * columns.raw_row_bytes)
+                    table_file.write(raw_check_rows(checks[:, columns.exact], 0, done))
 
     def _recode_field(
-        self, group: RowGroup, index: int, entries: Table, number: int, threads: ThreadPoolExecutor
+        self,
+        group: RowGroup,
+        index: int,
+        entries: Table,
+        raw_checks: Table,
+        number: int,
+        threads: ThreadPoolExecutor,
     ) -> list[bytes] | list[memoryview]:
-        """Returns one field's new values, and describes them in its `entries` of the new table."""
+        """Returns one field's new values, and describes them in `entries` and `raw_checks`."""
         old_entries = group.table[:, self._old_columns.of[index]]
         if self.old.fields[index] == self.new.fields[index]:
             entries[:] = old_entries
@@ -149,7 +165,9 @@ class Recoder:
         numbers = range(number, number + len(entries))
         extents = old_entries[:, SHAPE:].tolist()
         recode = functools.partial(self._recode_value, index)
-        values = list(threads.map(recode, numbers, extents, group.values[index]))
+        recoded = list(threads.map(recode, numbers, extents, group.values[index]))
+        values = [value for value, _ in recoded]
+        raw_checks[:] = [check for _, check in recoded]
         entries[:, CHECK] = [fingerprint(value.data) for value in values]
         entries[:, SIZE] = [len(value.data) for value in values]
         entries[:, SHAPE:] = [value.extent for value in values]
@@ -161,7 +179,7 @@ class Recoder:
 
     def _recode_value(
         self, index: int, number: int, extent: list[int], data: memoryview
-    ) -> StoredValue:
+    ) -> tuple[StoredValue, int]:
         old, new = self.old.fields[index], self.new.fields[index]
         array = np.asarray(decode(old, extent, data), object if old.dtype == "string" else None)
         try:
@@ -172,7 +190,7 @@ class Recoder:
             raise SampleError(
                 f"Cannot store sample {number}: field {self._names[index]!r} {problem}"
             ) from None
-        return value
+        return value, raw_check(array)
 
 
 def check_changes(schema: Schema, codecs: Mapping[str, str]) -> None:

@@ -11,6 +11,7 @@ import numpy as np
 
 from materialize.schema.fields import Field, Schema
 from materialize.storage.block import Block, BlockReader, File, RowGroup, Span
+from materialize.storage.digests import with_digests
 from materialize.storage.files import (
     LINE,
     checksum,
@@ -21,7 +22,18 @@ from materialize.storage.files import (
 )
 from materialize.storage.hdf5_format import Hdf5Writer
 from materialize.storage.manifest import Format
-from materialize.storage.table import AFTER, GUARD, SHAPE, SIZE, START, Columns, Table, guards
+from materialize.storage.stores import LocalStore
+from materialize.storage.table import (
+    AFTER,
+    GUARD,
+    SHAPE,
+    SIZE,
+    START,
+    Columns,
+    Table,
+    guards,
+    raw_check_rows,
+)
 from materialize.storage.tf_format import TfWriter
 
 
@@ -71,7 +83,7 @@ def seal(
     finally:
         for path in paths:
             path.unlink(missing_ok=True)
-    return Block(
+    block = Block(
         format=format,
         rows=rows,
         bytes=sum(sizes),
@@ -82,21 +94,29 @@ def seal(
         table_offset=0,
         fields=tuple(stem + suffix for suffix in writer.field_suffixes),
         files=files,
+        has_raw_checks=bool(Columns(schema).exact),
     )
+    return with_digests(Span(LocalStore(folder), block, 0, rows), schema)
 
 
 def _copy_rows(
     spans: list[Span], schema: Schema, salt: int, writer: Writer, table_file: IO[bytes]
 ) -> int:
     """Returns the cursor after the last row."""
-    rows = 0
+    rows, columns = 0, Columns(schema)
+    table_bytes = sum(span.rows for span in spans) * columns.row_bytes
     for span in spans:
         with BlockReader(span, schema) as reader:
             for group in reader.checked_row_groups():
                 table = group.table.copy()
-                table[:, reader.columns.every(START)] = writer.write(group)
+                table[:, columns.every(START)] = writer.write(group)
                 table[:, GUARD] = guards(table, salt, rows)
                 table_file.write(table.tobytes())
+                if columns.exact:
+                    raw_checks = reader.raw_checks(group.first_row, group.table)
+                    table_file.seek(table_bytes + rows * columns.raw_row_bytes)
+                    table_file.write(raw_check_rows(raw_checks, salt, rows))
+                    table_file.seek((rows + len(table)) * columns.row_bytes)
                 rows += len(table)
     return int(table[-1, AFTER])
 
@@ -114,10 +134,13 @@ def _survey(format: Format, schema: Schema, spans: list[Span]) -> tuple[Schema, 
     digest = hashlib.sha256(format.encode())
     for span in spans:
         with BlockReader(span, schema) as reader:
-            for _, table in reader.tables():
+            for first_row, table in reader.tables():
                 sizes += table[:, columns.every(SIZE)].sum(0)
                 low, high = np.minimum(low, table.min(0)), np.maximum(high, table.max(0))
-                digest.update(np.delete(table, [GUARD, *columns.every(START)], 1).tobytes())
+                content = np.delete(table, [GUARD, *columns.every(START)], 1)
+                if columns.exact:
+                    content = np.hstack([content, reader.raw_checks(first_row, table)])
+                digest.update(content.tobytes())
     fields = []
     for field, at in zip(schema.fields, columns.of, strict=True):
         ranges = zip(low[at][SHAPE:].tolist(), high[at][SHAPE:].tolist(), strict=True)

@@ -9,17 +9,20 @@ salt and the row's number, so a row that is damaged or out of place is caught be
 
 `after` is a cursor: the point in the source at which the next sample begins. Its high bits
 count the items drawn (samples, or batches) and its low bits the samples taken of the next one.
+
+If some fields have exact codecs, a second table follows, which only snapshots need:
+
+    guard, then for each such field: the check that its value would have without the codec
 """
 
 import itertools
-from collections.abc import Sequence
-from typing import Any
 
-import farmhash
 import numpy as np
 from numpy.typing import NDArray
 
 from materialize.limits import BATCH_BITS, MAX_SAMPLE_BYTES
+from materialize.schema.checksums import fingerprint as fingerprint
+from materialize.schema.checksums import fingerprints as fingerprints
 from materialize.schema.fields import Schema, numpy_dtype
 
 Table = NDArray[np.int64]
@@ -41,24 +44,6 @@ def items_before(cursor: int) -> int:
     return -(-cursor >> BATCH_BITS)
 
 
-def _hash_by_pyfarmhash(data: Any) -> Any:
-    return farmhash.fingerprint64(bytes(data))
-
-
-# The packages cityhash and pyfarmhash both install a module `farmhash`, and the later one wins.
-_hash = getattr(farmhash, "Fingerprint64", _hash_by_pyfarmhash)
-
-
-def fingerprint(data: bytes | memoryview | NDArray[np.int64]) -> int:
-    """The hash as a signed number, which is how the table holds it."""
-    return int((_hash(data) ^ 2**63) - 2**63)
-
-
-def fingerprints(values: Sequence[bytes | memoryview]) -> Table:
-    """`fingerprint` of each, at a fraction of the cost."""
-    return np.fromiter(map(_hash, values), np.uint64, len(values)).view(np.int64)
-
-
 class Columns:
     """Which columns belong to which field."""
 
@@ -68,6 +53,9 @@ class Columns:
         self.width = edges[-1]
         self.row_bytes = 8 * self.width
         self.of = [slice(start, stop) for start, stop in itertools.pairwise(edges)]
+        # The fields that have a column in the second table.
+        self.exact = [at for at, field in enumerate(schema.fields) if field.has_exact_codec]
+        self.raw_row_bytes = 8 * (1 + len(self.exact))
 
     def every(self, column: int) -> list[int]:
         """The given column of each field."""
@@ -94,3 +82,11 @@ def guards(table: Table, salt: int, first_row: int) -> Table:
     # As bytes, because making a NumPy view of each row takes longer than hashing it.
     hashes = fingerprints(rows.view(f"V{8 * rows.shape[1]}").ravel().tolist())
     return hashes + np.arange(salt + first_row, salt + first_row + len(table))
+
+
+def raw_check_rows(checks: Table, salt: int, first_row: int) -> bytes:
+    """Rows of the second table, given the checks of the fields that have exact codecs."""
+    table = np.empty((len(checks), 1 + checks.shape[1]), np.int64)
+    table[:, GUARD + 1 :] = checks
+    table[:, GUARD] = guards(table, salt, first_row)
+    return table.tobytes()

@@ -50,7 +50,7 @@ def transfer(
     with folder.locked(lambda: None) if folder else contextlib.nullcontext():
         trusted = _listed_files(target) if trust_listed else {}
         sent = send_shards(manifest, source, target, trusted)
-        publish(target, manifest)
+        publish(target, manifest, is_copy=True)
         # Raises if it arrived damaged.
         read_manifest(target)
     return sent
@@ -171,7 +171,7 @@ def workspace(store: Store, while_waiting: Callable[[], None] = lambda: None) ->
 def deliver(manifest: Manifest, folder: Folder, store: Store) -> None:
     """Uploads a cache that was published in a staging folder."""
     if folder.url != store.url:
-        transfer(manifest, folder, store)
+        transfer(read_manifest(folder) or manifest, folder, store)
 
 
 class _Object(NamedTuple):

@@ -8,6 +8,7 @@ from materialize.schema.fields import Schema
 from materialize.storage.block import REMEDY, Block, BlockReader, RowGroup, Span
 from materialize.storage.chunk import write_chunk
 from materialize.storage.files import checksum
+from materialize.storage.locks import Pin
 from materialize.storage.manifest import Manifest
 from materialize.storage.packed import DamagedObjectError, PackedStore
 from materialize.storage.stores import Store
@@ -51,6 +52,12 @@ def wrong_bytes(store: Store, shards: tuple[Block, ...]) -> dict[str, str]:
     return damage
 
 
+def any_damage(store: Store, manifest: Manifest) -> dict[str, str]:
+    """The check that `verify` makes. It can finish though a builder updates the cache."""
+    _pin = Pin(manifest.spans(store) if store.is_local else [])
+    return wrong_bytes(store, manifest.shards)
+
+
 def _stored_name(store: Store, file: str) -> str:
     return store.listed.stored_name(file) if isinstance(store, PackedStore) else file
 
@@ -83,7 +90,8 @@ def salvage(span: Span, schema: Schema, journal: Path, lineage: str) -> None:
             except CorruptCacheError:
                 # Only the row before says where a row starts, so give this one up as well.
                 first, table = int(table[0, AFTER]), table[1:]
-        samples = BlockReader(span, schema).stored_samples(group)[-len(table) :]
+        with BlockReader(span, schema) as reader:
+            samples = reader.stored_samples(group)[-len(table) :]
         if len(table):
             write_chunk(journal, lineage, schema, samples, [first, *table[:, AFTER].tolist()])
 

@@ -67,5 +67,5 @@ def test_a_change_of_codecs_that_is_cut_short_loses_nothing(path, log, monkeypat
         make(9, {"mask": "zlib"})
     cache = make(9, {"mask": "zlib"})
     assert plain(list(cache)) == plain([crop(i) for i in range(9)])
-    assert "as zlib" in repr(cache)
+    assert "as zlib" in str(cache)
     assert all(log.lines().count(str(i)) == 1 for i in range(7))

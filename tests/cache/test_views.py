@@ -100,7 +100,7 @@ def test_a_view_describes_itself(cache, other):
     view = concat([cache, other]).select([61])
     assert (view.path, view.format) == (cache.path, cache.format)
     assert repr(view).startswith("<Cache of 1 sample (")
-    assert repr(view).endswith(f"a view of {cache.path}, {other.path}>")
+    assert str(view).endswith(f"a view of {cache.path}, {other.path}>")
     assert "id: 101" in view._repr_html_()
 
 
