@@ -182,8 +182,8 @@ def _default_url(source: Any, key: Key, part: tuple[int, int] | None) -> str:
     folder = default_root() / f"{name}-{key.digest[:16]}"
     if folder.exists():
         return str(folder)
-    released = default_root() / f"{name}-{key.released_digest()[:16]}"
-    return str(released if _holds_source(Folder(released), key) else folder)
+    released = (default_root() / f"{name}-{digest[:16]}" for digest in key.released_digests())
+    return str(next((one for one in released if _holds_source(Folder(one), key)), folder))
 
 
 def _holds_source(folder: Folder, key: Key) -> bool:

@@ -141,7 +141,7 @@ class Origin(Protocol):
 
     def changes_since(self, old: Snapshot) -> list[Change]: ...
 
-    def released_ingredients(self) -> dict[str, str]: ...
+    def released_ingredients(self) -> Iterator[dict[str, str]]: ...
 
 
 @dataclass(frozen=True)
@@ -158,9 +158,10 @@ class Key:
     def digest(self) -> str:
         return short_hash(ascii(sorted(self.ingredients.items())))
 
-    def released_digest(self) -> str:
-        """The digest that the first release gave this source, where that key missed no code."""
-        return Key(self.origin.released_ingredients()).digest if self.origin else self.digest
+    def released_digests(self) -> Iterator[str]:
+        """The other digests that releases gave this source, the latest first."""
+        for ingredients in self.origin.released_ingredients() if self.origin else ():
+            yield Key(ingredients).digest
 
     def changes_since(
         self, ingredients: Mapping[str, str], details: Mapping[str, str] | None = None

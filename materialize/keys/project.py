@@ -42,16 +42,16 @@ class Project:
     a MONAI `Dataset`, the library is not the user's. The first release made no such exception.
     """
 
-    def __init__(self, source: Any, as_released: bool = False) -> None:
+    def __init__(self, source: Any, release: int | None = None) -> None:
+        self._release = release
+        # The releases that took more for the user's code, as far as has been asked.
+        self.differing_releases: set[int] = set()
         core = core_of(source)
         home = namespace_of(core)
         self._module = str(home.get("__name__"))
         package = self._module.partition(".")[0]
         self._package = None if package in _FRAMEWORKS else package
-        self.has_library_source = self._package is not None and _is_library_object(
-            core, home, _root_above(Path.cwd())
-        )
-        if self.has_library_source and not as_released:
+        if self._package and self._is_library_source(core, home):
             self._package = None
 
         folder = Path.cwd()
@@ -59,6 +59,24 @@ class Project:
             folder = Path(home["__file__"]).absolute().parent
         root = _root_above(folder)
         self.roots = (str(root), str(root.resolve()))
+
+    def _is_library_source(self, core: Any, home: Mapping[str, Any]) -> bool:
+        site = self._site_of(home.get("__file__") or "", self._module)
+        if site is None or not _is_library_object(core, self._module, site):
+            return False
+        self.differing_releases.add(1)
+        return self._release != 1
+
+    def _site_of(self, file: str, module: str) -> str | None:
+        """The folder of installed packages in which a module's file lies, if it does."""
+        if site := _SITE.match(file):
+            return site[0]
+        # `pip install --target` makes any folder one, and the user's modules may lie there too.
+        folder = _folder_holding(file, module)
+        if folder and _came_from_an_index(folder, module.partition(".")[0]):
+            self.differing_releases.update((1, 2))
+            return None if self._release else folder
+        return None
 
     def defines(self, thing: Any) -> bool:
         """Whether a function or class is the user's."""
@@ -74,7 +92,7 @@ class Project:
             return name == self._module
         file = namespace.get("__file__") or next(iter(namespace.get("__path__", ())), None)
         if file is not None:
-            return not _is_installed(file) and not file.startswith(_STANDARD_LIBRARY)
+            return not file.startswith(_STANDARD_LIBRARY) and not self._site_of(file, name)
         if package != name and package in sys.modules:
             return self.owns(vars(sys.modules[package]))
         return package not in _FRAMEWORKS
@@ -105,20 +123,19 @@ _SITE = re.compile(r"(.*/)?(site|dist)-packages(?=/)")
 _PROGRESS_BARS = ("rich", "alive_progress", "progressbar", "fastprogress")
 
 
-def _is_installed(file: str) -> bool:
-    return _SITE.match(file) is not None
+def _folder_holding(file: str, module: str) -> str:
+    """The folder from which a module's top package was imported."""
+    depth = module.count(".") + os.path.basename(file).startswith("__init__.")
+    return file.rsplit(os.sep, depth + 1)[0]
 
 
-def _is_library_object(core: Any, home: Mapping[str, Any], project_root: Path) -> bool:
-    """Whether a source's class, or its method, is a library's. `home` is the module that has it.
+def _is_library_object(core: Any, module: str, site: str) -> bool:
+    """Whether a source's class, or its method, is a library's. `module` has it, and lies in `site`.
 
     A plain function or generator is taken for the user's, as libraries rarely offer one as a
     source. So is any package that shows a sign of being theirs.
     """
-    site = _SITE.match(home.get("__file__") or "")
-    package = str(home.get("__name__")).partition(".")[0]
-    if site is None:
-        return False
+    package, project_root = module.partition(".")[0], _root_above(Path.cwd())
     if package in _PROGRESS_BARS:
         return True
     if not inspect.isclass(core) and not inspect.ismethod(core):
@@ -126,7 +143,7 @@ def _is_library_object(core: Any, home: Mapping[str, Any], project_root: Path) -
     is_checked_out = any((project_root / above / package).is_dir() for above in ("", "src"))
     if is_checked_out or _is_calling(package) or _holds_an_instance(package, core):
         return False
-    return _came_from_an_index(site[0], package)
+    return _came_from_an_index(site, package)
 
 
 def _is_calling(package: str) -> bool:
@@ -152,7 +169,7 @@ def _came_from_an_index(site: str, package: str) -> bool:
     """pip and uv leave a `direct_url.json` beside what they install from a folder, file or repo."""
     folders = list(Path(site).glob("*.dist-info"))
     folders.sort(key=lambda folder: not folder.name.lower().startswith(package.lower()))
-    listed = re.compile(rb"^%b(/|\.py,)" % re.escape(package.encode()), re.MULTILINE)
+    listed = re.compile(rb"^%b(/|\.py,|\.[\w.-]*so,)" % re.escape(package.encode()), re.MULTILINE)
     for folder in folders:
         if listed.search(_content(folder / "RECORD")):
             is_conda = _content(folder / "INSTALLER").startswith(b"conda")
@@ -196,18 +213,19 @@ class Rules:
     project: Project
     # Whether the source's own generators are reseeded for every item, as a split source's are.
     reseeded: bool = False
-    # Whether to make the key as the first release did, to recognise a cache that it built.
-    as_released: bool = False
-    # Whether the two ways differ for this source.
-    differs_from_release: bool = False
+    # The release (1 or 2) as which to make the key, to recognise a cache that it built.
+    release: int | None = None
+    # The releases that gave this source another key.
+    differing_releases: set[int] = field(default_factory=set)
     # The ids of generators that a transform is known to have had seeded by the system.
     unseeded: set[int] = field(default_factory=set)
     # The ids of OmegaConf configs that count whole, and not only by a part.
     whole_configs: set[int] = field(default_factory=set)
     # Sets of command-line flags that the source holds, of which it may read any.
     flag_sets: list[Any] = field(default_factory=list)
+    reach: Reach = field(default_factory=Reach)
 
-    def uses_new_rule(self) -> bool:
-        """Whether to apply a rule that the first release lacked. Ask only if it would apply."""
-        self.differs_from_release = True
-        return not self.as_released
+    def uses_new_rule(self, after: int = 1) -> bool:
+        """Whether to apply a rule that came after that release. Ask only if it would apply."""
+        self.differing_releases.update(range(1, after + 1))
+        return self.release is None or self.release > after

@@ -49,9 +49,8 @@ class SourceKey:
         self._walked = _without_drift(walker)
         self.names_read = reach.attributes | reach.words | reach.imported_names
         self._names = reach.names
-        self._differs_from_release = (
-            walker.rules.differs_from_release or self._project.has_library_source
-        )
+        differing = walker.rules.differing_releases | self._project.differing_releases
+        self._differing_releases = sorted(differing, reverse=True)
 
         history = history_of(recipe.source) if kind_of(recipe.source) is Kind.ITERATOR else None
         earlier = history.ingredients if history and history.drawn else None
@@ -96,18 +95,17 @@ class SourceKey:
         finally:
             _remember_drift(self._walked, self._walk())
 
-    def released_ingredients(self) -> dict[str, str]:
-        if self._has_moved_on or not self._differs_from_release:
-            return self.key.ingredients
-        walker = self._walk(as_released=True)
-        key, _ = self._key_of(walker, _without_drift(walker))
-        return key.ingredients
+    def released_ingredients(self) -> Iterator[dict[str, str]]:
+        for release in () if self._has_moved_on else self._differing_releases:
+            walker = self._walk(release)
+            key, _ = self._key_of(walker, _without_drift(walker))
+            yield key.ingredients
 
     def changes_since(self, old: Snapshot) -> list[Change]:
         """How the source differs from a stored key.
 
         If the keys differ, the source is walked again: first with the stored hashes in place of
-        its ignored and reseeded parts, and then by the first release's rules. The shortest list of
+        its ignored and reseeded parts, and then by each release's rules. The shortest list of
         changes is the answer.
         """
         # The first release stored no details, so its caches cannot be held to the checks.
@@ -119,24 +117,25 @@ class SourceKey:
         reseeded = _reseeded_generators(self.recipe, self._names)
         comparison = Comparison({**old.details, **old.ingredients}, reseeded)
         if self._ignore.patterns or reseeded:
-            changes = min(self._compare(old, comparison, as_released=False), changes, key=len)
-        if changes and is_released and self._differs_from_release:
-            changes = min(changes, self._compare(old, comparison, as_released=True), key=len)
+            changes = min(self._compare(old, comparison, release=None), changes, key=len)
+        for release in self._differing_releases:
+            if changes and (is_released or release > 1):
+                changes = min(changes, self._compare(old, comparison, release), key=len)
         return changes
 
-    def _compare(self, old: Snapshot, comparison: Comparison, as_released: bool) -> list[Change]:
-        walker = self._walk(as_released, comparison)
+    def _compare(self, old: Snapshot, comparison: Comparison, release: int | None) -> list[Change]:
+        walker = self._walk(release, comparison)
         key, new = self._key_of(walker, _without_drift(walker))
         if not old.details:
             new = Snapshot(key.ingredients, {}, new.places)
         return changes_between(old.without(walker.excused), new.without(walker.excused))
 
-    def _walk(self, as_released: bool = False, comparison: Comparison | None = None) -> Walker:
+    def _walk(self, release: int | None = None, comparison: Comparison | None = None) -> Walker:
         source = self.recipe.source
-        project = Project(source, as_released=True) if as_released else self._project
+        project = Project(source, release) if release else self._project
         exemptions = Exemptions(self._ignore.patterns, comparison)
         while True:
-            rules = Rules(project, reseeded=kind_of(source).has_index, as_released=as_released)
+            rules = Rules(project, reseeded=kind_of(source).has_index, release=release)
             walker = Walker(rules, exemptions)
             for root in _roots_of(self.recipe):
                 walker.add(root.name, root.value, root.variable)

@@ -23,7 +23,7 @@ from materialize.keys.members import (
 )
 from materialize.keys.parts import Annotated, Group, Named, Step, Unnamed
 from materialize.keys.places import Place
-from materialize.keys.project import Project, Reach, Rules
+from materialize.keys.project import Project, Rules
 from materialize.keys.values import cells_of, library_name
 
 # The start of the name of an ingredient that holds another's dtypes, or its labels.
@@ -36,7 +36,7 @@ class Walker:
     """`add` each of a source's values, and then call `finish`."""
 
     def __init__(self, rules: Rules, exemptions: Exemptions | None = None) -> None:
-        self.rules, self.reach = rules, Reach()
+        self.rules, self.reach = rules, rules.reach
         self.exemptions = exemptions or Exemptions()
         self.ingredients: dict[str, str] = {}
         # The ingredients that a comparison leaves out on both sides.
@@ -111,7 +111,7 @@ class Walker:
         self.has_metadata = bool(annotations)
         if any(notes.dtype is not None for _, notes in annotations) and self.rules.uses_new_rule():
             self._add_metadata(DTYPES, annotations, lambda notes: notes.dtype)
-        if not self.rules.as_released:
+        if self.rules.release != 1:
             self._add_checks(annotations)
         # The source may never read these values, so one that cannot be hashed is no error.
         self.hasher.opaque = opaque

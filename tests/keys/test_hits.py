@@ -1,6 +1,7 @@
 """What must not make a cache stale, or refuse a source."""
 
 import importlib
+import os
 import shutil
 import sys
 
@@ -14,7 +15,7 @@ from materialize.keys import memory
 from materialize.keys.hasher import Hasher
 from materialize.keys.libraries.arrays import ArrayBytes
 from tests.keys.support import cell, changes, key, key_of, reading, since
-from tests.support.helpers import write_script
+from tests.support.helpers import ROOT, run_python, write_script
 
 
 @pytest.mark.parametrize(
@@ -179,3 +180,20 @@ def test_a_frame_of_numbers_is_hashed_by_the_column_and_not_by_the_row(monkeypat
         return len(hashed)
 
     assert 0 < values_hashed(100_000) == values_hashed(100)
+
+
+def test_a_library_installed_into_any_folder_counts_by_name(tmp_path):
+    (tmp_path / "decoder").mkdir()
+    (tmp_path / "decoder-1.0.dist-info").mkdir()
+    (tmp_path / "decoder-1.0.dist-info" / "RECORD").write_text("decoder/__init__.py,,\n")
+    library = "import sqlite3\nDB = sqlite3.connect(':memory:')\ndef read(): return DB and 1"
+    (tmp_path / "decoder" / "__init__.py").write_text(library)
+    (tmp_path / "beside.py").write_text("def scale(): return 2")
+    (tmp_path / "main.py").write_text(
+        "import beside\nfrom tests.keys.support import key\n"
+        "def source():\n    import decoder\n    yield decoder.read() * beside.scale()\n"
+        "before = key(source)\nnext(source())\nassert key(source) == before\n"
+        "print(*sorted(name for name in before.ingredients if name.startswith('code')), sep=',')"
+    )
+    said = run_python(tmp_path / "main.py", env={**os.environ, "PYTHONPATH": str(ROOT)})
+    assert said == "code of scale,code of source\n"

@@ -50,7 +50,7 @@ def test_a_released_key_is_kept(setup):
 @pytest.mark.parametrize("setup", MOVED)
 def test_a_released_key_that_lacks_dtypes_is_recognised(setup):
     released, now = released_ingredients(MOVED[setup]), key_of(text_of(setup))
-    assert now.released_digest() == Key(released).digest != now.digest
+    assert list(now.released_digests()) == [Key(released).digest] != [now.digest]
     assert now.changes_since(released) == []
     assert key_of(text_of(setup), seed=1).changes_since(released) == ["seed changed from 0 to 1"]
 
