@@ -8,11 +8,11 @@ from collections.abc import Callable
 import msgspec
 
 from materialize.building.checks.spot_check import spot_checked
-from materialize.building.notes import warn_if_record_is_full
 from materialize.building.planning.plan import Hit, Refusal, Work, decide, needs_other_codecs
 from materialize.building.planning.survey import survey
 from materialize.building.recoding import recode
 from materialize.building.reports import (
+    warn_if_record_is_full,
     warn_if_reused,
     warn_of_absent_files,
     warn_of_skips,

@@ -1,5 +1,6 @@
 """Names and hashes the inputs of a `for_each` source, each on its own and outside the key."""
 
+import contextlib
 import itertools
 import os
 from collections.abc import Iterable, Sequence
@@ -8,14 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from materialize.keys.code import short_hash
-from materialize.keys.files import file_digests, folder_digests
+from materialize.keys.files import file_digests, files_in, folder_digests
+from materialize.keys.memory import tick_of
 from materialize.keys.source_key import SourceKey
 from materialize.sources.adapters import parts_of_input
 from materialize.sources.for_each import ForEach, refuse_repeated
-from materialize.storage.records import InputId, Inputs
+from materialize.storage.records import ABSENT, InputId, Inputs, Record, unsteady
 from materialize.text import valid_unicode
 
-ABSENT = "-"
 _HASH_LENGTH = 16
 _LABEL_LENGTH = 60
 _ROWS_TYPED, _COLUMNS_TYPED = 100, 200
@@ -54,7 +55,7 @@ def identify(
         _file_hashes(source.files, share),
         _column_types(counted),
     )
-    return replace(source, ids=ids, seeds=seeds), recorded
+    return replace(source, ids=ids, seeds=seeds, file_hashes=recorded.files), recorded
 
 
 def _counted_part(value: Any, ignored: set[str]) -> Any:
@@ -92,14 +93,69 @@ def _file_hashes(files: Sequence[tuple[str, ...]], share: range) -> tuple[str, .
     return tuple(",".join([hashes.get(path, ABSENT) for path in own]) for own in files)
 
 
+class ListedFiles:
+    """An input's `files=`, as they are while it is drawn. That may be days after the request."""
+
+    def __init__(self, source: ForEach, position: int, requested_ns: int) -> None:
+        self._position, self._hashes = position, source.file_hashes[position]
+        paths = source.files[position]
+        folders = [path for path in paths if os.path.isdir(path)]
+        within = [file for folder in folders for file in files_in(folder)]
+        statuses = {path: _status(path) for path in (*paths, *within)}
+        if not all(_is_older(status, requested_ns) for status in statuses.values()):
+            (self._hashes,) = _file_hashes([paths], range(1))
+        self._files = {path: one for path, one in statuses.items() if path not in folders}
+
+    def record(self) -> Record:
+        if not self._hashes:
+            return Record()
+        is_steady = not any(_was_edited(path, then) for path, then in self._files.items())
+        return Record(files={self._position: self._hashes if is_steady else unsteady(self._hashes)})
+
+
+def _status(path: str) -> os.stat_result | None:
+    with contextlib.suppress(OSError, ValueError):
+        return os.stat(path)
+    return None
+
+
+def _is_older(status: os.stat_result | None, time_ns: int) -> bool:
+    return status is not None and status.st_ctime_ns + tick_of(status) < time_ns
+
+
+def _was_edited(path: str, then: os.stat_result | None) -> bool:
+    """A function may fetch its own file, or delete it."""
+    now = _status(path)
+    if now is None or then is None:
+        return False
+    return (now.st_ino, now.st_size, now.st_mtime_ns) != (
+        then.st_ino,
+        then.st_size,
+        then.st_mtime_ns,
+    )
+
+
+def paths_in(source: ForEach, position: int) -> list[str]:
+    """All of an input that could be a path."""
+    fields = (*parts_of_input(source.inputs[position]), *source.files[position])
+    return [os.fspath(field) for field in fields if isinstance(field, str | os.PathLike)]
+
+
 def names_in(source: ForEach, position: int) -> set[str]:
     """The names by which an input may refer to a file: its id, and the last part of its paths."""
-    fields = (*parts_of_input(source.inputs[position]), *source.files[position])
-    paths = (os.fspath(field) for field in fields if isinstance(field, str | os.PathLike))
-    return {os.path.basename(path) for path in paths} | {f"{source.ids[position]}.*"}
+    names = {os.path.basename(path) for path in paths_in(source, position)}
+    return names | {f"{source.ids[position]}.*"}
 
 
 def names_for(file: str) -> set[str]:
     """An input owns a file if `names_in` gives one of these. A change to it remakes only that."""
     name = os.path.basename(file)
     return {name, f"{name.partition('.')[0]}.*", f"{name.rpartition('.')[0]}.*"}
+
+
+def own_reads(source: Any, items: Iterable[int], input_reads: dict[str, str]) -> dict[str, str]:
+    """Those of a record's `input_reads` that belong to these inputs."""
+    if not input_reads or not isinstance(source, ForEach):
+        return {}
+    names = {name for item in items for name in names_in(source, item % len(source.inputs))}
+    return {file: entry for file, entry in input_reads.items() if names & names_for(file)}

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from materialize.building.inputs import ABSENT
 from materialize.building.planning.plan import Hit, Work
 from materialize.building.planning.staleness import describe
 from materialize.building.planning.updates import inputs_made, list_inputs
@@ -10,7 +9,7 @@ from materialize.building.request import Request
 from materialize.errors import warn
 from materialize.schema.fields import Schema
 from materialize.storage.manifest import Manifest
-from materialize.storage.records import Skip
+from materialize.storage.records import ABSENT, MOST_READS, Skip
 from materialize.text import counted
 
 
@@ -43,6 +42,14 @@ def warn_of_absent_files(cache: Manifest) -> None:
                 f"files= gives a path that does not exist for {list_inputs(lacking)}, so a change "
                 "to the real file would go unnoticed. Give the same path that the function opens."
             )
+
+
+def warn_if_record_is_full(manifest: Manifest) -> None:
+    if max(len(manifest.reads), len(manifest.input_reads)) >= MOST_READS:
+        warn(
+            f"The source reads more than {MOST_READS:,} files, and a change to the later ones "
+            "would go unnoticed. Put their folder in depends_on=."
+        )
 
 
 def warn_of_skips(url: str, cache: Manifest) -> None:

@@ -12,7 +12,6 @@ from materialize.building.assembly.limits import Limits, limits_of, with_source
 from materialize.building.assembly.recovery import ChunkFinder, recover
 from materialize.building.checks.unseeded import SuspectSample
 from materialize.building.heartbeat import Heartbeat
-from materialize.building.notes import with_notes
 from materialize.building.planning.plan import Work
 from materialize.building.progress import Progress
 from materialize.building.reports import list_skips
@@ -26,7 +25,7 @@ from materialize.limits import MAX_SAMPLES
 from materialize.sources.open_source import OpenSource
 from materialize.storage.folder import Folder
 from materialize.storage.manifest import Manifest
-from materialize.storage.records import Part
+from materialize.storage.records import Part, Skip
 
 
 class Run:
@@ -55,7 +54,7 @@ class Run:
             self._heartbeat.end("stopped")
         # Lets a generator close its files now, not at some later garbage collection.
         if self._producer:
-            self._producer.source.close()
+            self._producer.close()
         self._producer = None
 
     def make_samples(self) -> Manifest:
@@ -63,10 +62,11 @@ class Run:
         part = self._work.draft.part
         self._assemble_what_is_stored()
         self._draw_what_is_missing()
+        self._keep_reach()
         if part and part.index == part.count - 1:
             self._complete_last_part(part)
         if not part and not self._assembler.sequencer.count:
-            skipped = with_notes(self._folder, self._work.draft).skipped
+            skipped = self._skipped()
             raise SourceError(
                 f"The source gave no samples. Check its arguments and inputs.{list_skips(skipped)}"
             )
@@ -80,6 +80,16 @@ class Run:
         wanted_more = (unfinished.target or MAX_SAMPLES) > sequencer.count
         has_more = self._assembler.backlog.rows_after(sequencer.cursor) > 0
         return wanted_more and has_more and sequencer.cursor < self._limits.end
+
+    def _skipped(self) -> tuple[Skip, ...]:
+        return self._work.draft.with_record(self._assembler.record).skipped
+
+    def _keep_reach(self) -> None:
+        """Items past the last sample that were skipped, or gave nothing, stay on record."""
+        finished, sequencer = self._work.finished, self._assembler.sequencer
+        is_own = finished and finished.lineage == self._work.draft.lineage
+        if finished and is_own and sequencer.cursor >= finished.stop:
+            sequencer.cursor = max(sequencer.cursor, finished.reach)
 
     def _draw_what_is_missing(self) -> None:
         if not self._assembler.sequencer.has_reached(self._limits):
@@ -100,8 +110,8 @@ class Run:
                 self._draw_what_is_missing()
 
     def _assemble_what_is_stored(self) -> None:
-        fixed_schema = self._request.options.signature is not None
-        segments = recover(self._folder, self._work, self._finder, fixed_schema)
+        segments, record = recover(self._request, self._folder, self._work, self._finder)
+        self._assembler.record.add(record)
         for segment in segments:
             self._assembler.backlog.add(segment)
         has_chunks = any(segment.is_in_chunk for segment in segments)
@@ -132,7 +142,7 @@ class Run:
         from materialize.building.workers.cluster import usable_workers
         from materialize.building.workers.dispatch import Dispatch
 
-        producer, skipped = self._open(), with_notes(self._folder, self._work.draft).skipped
+        producer, skipped = self._open(), self._skipped()
         allowance = Allowance(self._work.skip_limit, skipped)
         with self._collector(producer.source, usable_workers()) as collector:
             drawn = Dispatch(self._request, producer, allowance, self._stop).draw(collector)

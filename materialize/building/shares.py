@@ -11,12 +11,11 @@ from dataclasses import replace
 
 import msgspec
 
-from materialize.building.checks.probe import probe_here
+from materialize.building.checks.probe import Probe, probe_here
 from materialize.building.checks.repeats import refuse_repeated_streams
 from materialize.building.planning.plan import Work
 from materialize.building.request import Request, endless_error, refuse_for_ordered_source
 from materialize.errors import SourceError
-from materialize.sources.open_source import OpenSource, prepare_process
 from materialize.storage.records import Part, share_of
 
 # The margin of the last part's estimate, in standard deviations.
@@ -28,26 +27,26 @@ def with_share(request: Request, work: Work, stop: threading.Event) -> Work:
     part = work.draft.part
     if part is None or part.stop is not None:
         return work
-    prepare_process(request.recipe)
-    with probe_here(request.recipe) as source:
-        if not source.adapter.splits:
+    with probe_here(request.recipe, request.scope, prepares=True) as probe:
+        adapter = probe.source.adapter
+        if not adapter.splits:
             refuse_for_ordered_source(request.options)
-        share = share_of(_items_in_all(part.n, source), part.index, part.count)
-        length = source.adapter.length
-        if share.start and source.adapter.first_own_item:
+        share = share_of(_items_in_all(part.n, probe), part.index, part.count)
+        if share.start and adapter.first_own_item:
             # No other part's samples are here for this one's to be compared with.
-            refuse_repeated_streams(source, _field_names(source), stop)
-    part = msgspec.structs.replace(part, first=share.start, stop=share.stop, length=length)
+            refuse_repeated_streams(probe, _field_names(probe), stop)
+    part = msgspec.structs.replace(part, first=share.start, stop=share.stop, length=adapter.length)
     return replace(work, draft=msgspec.structs.replace(work.draft, part=part))
 
 
-def _field_names(source: OpenSource) -> set[str]:
+def _field_names(probe: Probe) -> set[str]:
     with contextlib.suppress(SourceError):
-        return {name for sample in source.samples(0) for name in sample.schema.tree.names()}
+        return {name for sample in probe.samples(0) for name in sample.schema.tree.names()}
     return set()
 
 
-def _items_in_all(n: int | None, source: OpenSource) -> int:
+def _items_in_all(n: int | None, probe: Probe) -> int:
+    source = probe.source
     length, cycles = source.adapter.length, source.adapter.cycles
     if n is None or source.adapter.lazy:
         if length is None:
@@ -57,17 +56,17 @@ def _items_in_all(n: int | None, source: OpenSource) -> int:
         items = n
     elif length and cycles:
         # The last batch of each epoch may be short.
-        epoch = _rows(source, 0) * (length - 1) + _rows(source, length - 1)
+        epoch = _rows(probe, 0) * (length - 1) + _rows(probe, length - 1)
         epochs, rest = divmod(n, epoch)
-        items = epochs * length + min(-(-rest // _rows(source, 0)), length)
+        items = epochs * length + min(-(-rest // _rows(probe, 0)), length)
     else:
-        items = -(-n // _rows(source, 0))
+        items = -(-n // _rows(probe, 0))
     return items if length is None or cycles else min(items, length)
 
 
-def _rows(source: OpenSource, item: int) -> int:
+def _rows(probe: Probe, item: int) -> int:
     try:
-        return max(len(source.samples(item)), 1)
+        return max(len(probe.samples(item)), 1)
     except SourceError:
         # The part that has this item will report it, or skip it.
         return 1

@@ -146,7 +146,7 @@ def file_ingredients(paths: Sequence[Path]) -> dict[str, str]:
 def folder_digests(folder: Path) -> dict[str, str]:
     """The hash of each file in and below a folder, by its path from there."""
     top = os.path.join(folder, "")
-    paths = sorted(_files(top, frozenset()))
+    paths = sorted(files_in(top))
     digests = {}
     for path, digest in zip(paths, file_digests(paths), strict=True):
         if digest is None:
@@ -155,7 +155,7 @@ def folder_digests(folder: Path) -> dict[str, str]:
     return digests
 
 
-def _files(folder: str, above: frozenset[tuple[int, int]]) -> Iterator[str]:
+def files_in(folder: str, above: frozenset[tuple[int, int]] = frozenset()) -> Iterator[str]:
     """Follows links, as a source would, but not round in a circle."""
     status = os.stat(folder)
     identity = status.st_dev, status.st_ino
@@ -169,7 +169,7 @@ def _files(folder: str, above: frozenset[tuple[int, int]]) -> Iterator[str]:
         if entry.is_file():
             yield entry.path
         elif entry.is_dir():
-            yield from _files(entry.path, above | {identity})
+            yield from files_in(entry.path, above | {identity})
 
 
 def _unreadable(path: str | Path) -> UsageError:

@@ -36,8 +36,13 @@ def stamp_of(status: os.stat_result) -> str:
 def has_settled(status: os.stat_result) -> bool:
     """Whether a write from now on would change the stamp. One in the same tick would not."""
     now = time.time_ns()
-    tick = FINE_TICK_NS if status.st_ctime_ns % _SECOND else _COARSE_TICK_NS
+    tick = tick_of(status)
     return abs(now - status.st_ctime_ns) > tick and abs(now - status.st_mtime_ns) > tick
+
+
+def tick_of(status: os.stat_result) -> int:
+    """By how many nanoseconds a file's times may lag behind the clock."""
+    return FINE_TICK_NS if status.st_ctime_ns % _SECOND else _COARSE_TICK_NS
 
 
 def recall(names: Sequence[bytes]) -> dict[tuple[bytes, str], str]:

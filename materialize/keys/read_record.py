@@ -9,28 +9,7 @@ from collections.abc import Mapping
 
 from materialize.keys.files import file_digests
 from materialize.keys.scope import ReadScope
-
-# A longer record would make the manifest too large to read.
-MOST_READS = 300_000
-# What a record holds in place of a hash.
-OWN_OUTPUT = "written by the source"
-UNSTEADY = "changed during the build"
-
-
-def add_reads(record: dict[str, str], news: Mapping[str, str]) -> bool:
-    """Adds what a watcher took to a record. Returns False if the record had no room for it all."""
-    fitted = True
-    for name, entry in news.items():
-        earlier = record.get(name)
-        if earlier is None and len(record) >= MOST_READS:
-            fitted = False
-        elif earlier is None or earlier == entry:
-            record[name] = entry
-        elif OWN_OUTPUT in (earlier, entry):
-            record[name] = OWN_OUTPUT
-        else:
-            record[name] = UNSTEADY
-    return fitted
+from materialize.storage.records import OWN_OUTPUT, UNSTEADY
 
 
 def changed_files(scope: ReadScope, reads: Mapping[str, str]) -> dict[str, str]:

@@ -14,8 +14,8 @@ from typing import Any
 
 from materialize.keys.files import file_digests, regular_file
 from materialize.keys.memory import stamp_of
-from materialize.keys.read_record import OWN_OUTPUT, UNSTEADY
 from materialize.keys.scope import ReadScope
+from materialize.storage.records import OWN_OUTPUT, UNSTEADY
 
 _WRITING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 _EVENTS = frozenset({"open", "os.rename", "sqlite3.connect"})

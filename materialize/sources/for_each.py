@@ -26,8 +26,10 @@ class ForEach:
     # None where an input has no name but its value.
     ids: Sequence[int | str | None]
     files: Sequence[tuple[str, ...]]
-    # Filled in by a request: the text that seeds each input, and whether passes follow the first.
+    # Filled in by a request: the text that seeds each input, the hashes of its files, and whether
+    # passes follow the first.
     seeds: Sequence[str] = ()
+    file_hashes: Sequence[str] = ()
     cycles: bool = False
 
     def __repr__(self) -> str:

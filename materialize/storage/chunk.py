@@ -19,6 +19,7 @@ from materialize.schema.fields import Schema
 from materialize.schema.samples import Encoded
 from materialize.storage.block import Block, File, Span
 from materialize.storage.files import LINE, replacing, round_up
+from materialize.storage.records import Record
 from materialize.storage.stores import LocalStore
 from materialize.storage.table import (
     AFTER,
@@ -42,6 +43,8 @@ class Chunk(msgspec.Struct, frozen=True):
     schema: Schema | None
     # Whether its first sample is the first from a newly started copy of the source.
     opens_stream: bool
+    # None if the manifest or draft of its lineage holds the record.
+    record: Record | None = None
 
     def span(self, journal: Path) -> Span:
         return Span(LocalStore(journal), self.block, 0, self.block.rows)
@@ -55,6 +58,7 @@ def write_chunk(
     cursors: Sequence[int],
     opens_stream: bool = False,
     stop: int | None = None,
+    record: Record | None = None,
 ) -> Path:
     """Commits samples. `cursors` has the one before each sample, and the one after the last.
 
@@ -98,7 +102,7 @@ def write_chunk(
             files={name: File(file.tell())},
             has_raw_checks=has_raw_checks,
         )
-        header = msgspec.json.encode(Chunk(block, schema, opens_stream))
+        header = msgspec.json.encode(Chunk(block, schema, opens_stream, record))
         file.write(bytes(-(file.tell() + len(header) + _FOOTER.size) % LINE))
         file.write(header + _FOOTER.pack(len(header), fingerprint(header)))
     return journal / name

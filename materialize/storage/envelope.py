@@ -9,7 +9,7 @@ from materialize.errors import CorruptCacheError, MaterializeError, UsageError
 from materialize.limits import MAX_MANIFEST_BYTES
 from materialize.storage.table import fingerprint
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 class _Envelope(msgspec.Struct):

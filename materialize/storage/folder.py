@@ -26,7 +26,7 @@ DAMAGE_NOTE = "materialize.damaged"
 # Says that the folder is a copy that `load(local=)` keeps, and may replace.
 COPY_NOTE = "materialize.copy"
 DRAFT, STATUS = "draft.json", "status.json"
-# In the journal: a log of notes, and a draft that a later one, of other inputs, has taken over.
+# In the journal: release 0.2's notes, and a draft that a later one, of other inputs, took over.
 NOTES, EARLIER_DRAFT = ".notes", ".draft"
 
 _LEFTOVER = re.compile(rf"{SHARD_FILE}|{TEMPORARY}[0-9a-f]{{32}}(\.[\w-]+)?")
@@ -82,11 +82,11 @@ class Folder(LocalStore):
 
     def write_draft(self, draft: Manifest) -> None:
         make_shared_folder(self.journal.path)
-        self.journal.put(DRAFT, io.BytesIO(draft.encode()))
+        self.journal.put(DRAFT, io.BytesIO(draft.encode_as_draft()))
 
     def set_aside(self, draft: Manifest) -> None:
         """Keeps a draft's shards and chunks for the one that is about to replace it."""
-        self.journal.put(draft.lineage + EARLIER_DRAFT, io.BytesIO(draft.encode()))
+        self.journal.put(draft.lineage + EARLIER_DRAFT, io.BytesIO(draft.encode_as_draft()))
 
     def earlier_drafts(self) -> list[Manifest]:
         drafts = []
@@ -125,7 +125,7 @@ class Folder(LocalStore):
 
     def sweep_journal(self, lineage: str) -> None:
         """Deletes half-written files, and chunks from a killed build of another source."""
-        kept = {DRAFT, STATUS, *self.chunk_names(lineage), *self.note_logs(lineage)}
+        kept = {DRAFT, STATUS, *self.chunk_names(lineage)}
         for earlier in self.earlier_drafts():
             kept.update(self.chunk_names(earlier.lineage), [earlier.lineage + EARLIER_DRAFT])
         for name in self.journal.sizes().keys() - kept:

@@ -9,9 +9,9 @@ from materialize.limits import MAX_FILE_BYTES, MAX_MANIFEST_BYTES, MAX_SAMPLES, 
 from materialize.schema.fields import Schema
 from materialize.storage.block import Block, Count, File, Span, cut
 from materialize.storage.envelope import unwrapped, wrap
-from materialize.storage.records import Inputs, Part, Skip
+from materialize.storage.records import Inputs, Part, Record, Skip
 from materialize.storage.stores import Store
-from materialize.storage.table import cursor_of
+from materialize.storage.table import cursor_of, item_at, items_before
 
 MANIFEST = "materialize.json"
 # Fields that the first release did not write. Empty ones are left out.
@@ -111,6 +111,33 @@ class Manifest(msgspec.Struct, frozen=True):
     def files(self) -> dict[str, File]:
         return {name: file for shard in self.shards for name, file in shard.files.items()}
 
+    @property
+    def items(self) -> range:
+        """The items that it has reached. A window's may be any."""
+        return range(0 if self.replaced else item_at(self.first), items_before(self.reach))
+
+    def record(self) -> Record:
+        files = self.inputs.files if self.inputs else ()
+        reached = range(self.items.start, min(self.items.stop, len(files)))
+        listed = {at: files[at] for at in reached if files[at]}
+        return Record(dict(self.reads), dict(self.input_reads), listed, list(self.skipped))
+
+    def with_record(self, record: Record) -> "Manifest":
+        inputs = self.inputs
+        if inputs and record.files:
+            files = (record.files.get(at, hashes) for at, hashes in enumerate(inputs.files))
+            inputs = msgspec.structs.replace(inputs, files=tuple(files))
+        skips: dict[object, Skip] = {}
+        for skip in record.skipped:
+            skips.setdefault(skip.id, skip)
+        return msgspec.structs.replace(
+            self,
+            reads=dict(sorted(record.reads.items())),
+            input_reads=dict(sorted(record.input_reads.items())),
+            inputs=inputs,
+            skipped=tuple(sorted(skips.values(), key=lambda skip: skip.item)),
+        )
+
     def spans(self, store: Store) -> list[Span]:
         whole = [Span(store, shard, 0, shard.rows) for shard in self.shards]
         return cut(whole, self.skip, self.skip + self.count)
@@ -121,6 +148,10 @@ class Manifest(msgspec.Struct, frozen=True):
 
     def encode(self) -> bytes:
         return wrap(self.version, self.written_fields())
+
+    def encode_as_draft(self) -> bytes:
+        """Format 2 would take over its chunks, and leave their records behind."""
+        return wrap(max(self.version, 3), self.written_fields())
 
 
 def read_manifest(store: Store, name: str = MANIFEST) -> Manifest | None:

@@ -7,9 +7,12 @@ In a local folder, the caller holds the lock.
 import contextlib
 import io
 
+import msgspec
+
 from materialize.errors import CorruptCacheError
 from materialize.storage.folder import DAMAGE_NOTE, JOURNAL, LOCK, Folder, as_folder, is_leftover
 from materialize.storage.history import succeeding
+from materialize.storage.journal import drop_chunks_of_damaged_notes
 from materialize.storage.manifest import MANIFEST, Manifest, read_manifest, readable_manifest
 from materialize.storage.packed import PackedStore
 from materialize.storage.places import empty, remove_if_empty, staging_folder
@@ -43,10 +46,20 @@ def publish(
     draft = None if ends_build else _draft_of_source(folder, manifest.key)
     if draft is None:
         folder.clear_journal()
+    else:
+        _build_on(manifest, draft, folder)
     # A dataset over another source's samples must fail rather than go on serving them.
     is_replaced = old and old.key != manifest.key and old.lineage != manifest.lineage
     folder.collect(manifest, draft, regardless=old.files if old and is_replaced else ())
     folder.remove(DAMAGE_NOTE)
+
+
+def _build_on(manifest: Manifest, draft: Manifest, folder: Folder) -> None:
+    """Lets an unfinished build take samples from a cache that was merged or copied in meanwhile."""
+    is_known = manifest.lineage in (draft.lineage, *draft.ancestors)
+    if not is_known and not manifest.replaced and not draft.replaced:
+        ancestors = (*draft.ancestors, manifest.lineage)
+        folder.write_draft(msgspec.structs.replace(draft, ancestors=ancestors))
 
 
 def _remove_unlisted(store: Store, manifest: Manifest) -> None:
@@ -65,8 +78,10 @@ def begin(folder: Folder, draft: Manifest, earlier: Manifest | None) -> None:
     """
     if earlier is None:
         folder.clear_journal()
-    elif earlier.lineage != draft.lineage:
-        folder.set_aside(earlier)
+    else:
+        drop_chunks_of_damaged_notes(folder, earlier.lineage)
+        if earlier.lineage != draft.lineage:
+            folder.set_aside(earlier)
     folder.write_draft(draft)
     folder.sweep_journal(draft.lineage)
     folder.collect(readable_manifest(folder), draft)

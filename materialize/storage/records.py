@@ -1,5 +1,6 @@
-"""What a manifest of format 2 can say of its source: inputs, skipped items, and a part."""
+"""What samples were made from: inputs, the files that were read, skipped items, and a part."""
 
+from collections.abc import Mapping
 from typing import Annotated
 
 import msgspec
@@ -8,6 +9,13 @@ from materialize.storage.block import Count
 
 InputId = int | str
 
+# A longer record would make the manifest too large to read.
+MOST_READS = 300_000
+# What a record holds in place of a file's hash.
+ABSENT = "-"
+OWN_OUTPUT = "written by the source"
+UNSTEADY = "changed during the build"
+
 
 class Inputs(msgspec.Struct, frozen=True):
     """The inputs of a `for_each` source, in order. Item number i is input i."""
@@ -15,7 +23,7 @@ class Inputs(msgspec.Struct, frozen=True):
     ids: tuple[InputId, ...]
     # A hash of each input's id and value.
     values: tuple[str, ...]
-    # The hashes of each input's files, joined by commas. "-" stands for an absent file.
+    # The hashes of each input's files, joined by commas.
     files: tuple[str, ...]
     # For rows of a table, the types in each column. They explain why every row has changed.
     columns: dict[str, str] = {}
@@ -31,6 +39,57 @@ class Skip(msgspec.Struct, frozen=True):
     item: Count
     id: InputId
     error: str
+
+
+class Record(msgspec.Struct, omit_defaults=True):
+    """What some samples were made from, besides the key and the values of their inputs.
+
+    A chunk and a manifest each hold one. Whatever takes their samples adds it to its own.
+    """
+
+    # The hash of each file that the source was seen to read, by its name (see keys.scope): those
+    # on which any sample may depend, and those on which only the inputs that name them do.
+    reads: dict[str, str] = {}
+    input_reads: dict[str, str] = {}
+    # The hashes of the listed files, as in `Inputs.files`, by the input's position.
+    files: dict[int, str] = {}
+    skipped: list[Skip] = []
+
+    def add(self, other: "Record | None") -> None:
+        """A file of which the two saw different contents becomes `UNSTEADY`, which none matches."""
+        if other is None:
+            return
+        add_reads(self.reads, other.reads)
+        add_reads(self.input_reads, other.input_reads)
+        for position, hashes in other.files.items():
+            if self.files.setdefault(position, hashes) != hashes:
+                self.files[position] = unsteady(hashes)
+        self.skipped += other.skipped
+
+
+def unsteady(hashes: str) -> str:
+    """For an input's listed files."""
+    return ",".join(UNSTEADY for _ in hashes.split(","))
+
+
+def add_reads(reads: dict[str, str], news: Mapping[str, str]) -> None:
+    """Leaves out the files for which there is no room."""
+    for name, entry in news.items():
+        earlier = reads.get(name)
+        if earlier is None:
+            if len(reads) < MOST_READS:
+                reads[name] = entry
+        elif earlier != entry:
+            reads[name] = OWN_OUTPUT if OWN_OUTPUT in (earlier, entry) else UNSTEADY
+
+
+def conflicts(reads: Mapping[str, str], others: Mapping[str, str]) -> list[str]:
+    """The files of which two records saw different contents."""
+    return [
+        name
+        for name in sorted(reads.keys() & others.keys())
+        if reads[name] != others[name] and OWN_OUTPUT not in (reads[name], others[name])
+    ]
 
 
 class Part(msgspec.Struct, frozen=True):

@@ -38,7 +38,9 @@ def _rewrite_chunk(
 ) -> None:
     journal, block = folder.journal.path, chunk.block
     if chunk.schema is None:
-        write_chunk(journal, draft.lineage, None, [], [block.first, block.stop])
+        write_chunk(
+            journal, draft.lineage, None, [], [block.first, block.stop], record=chunk.record
+        )
         return
     recoder, cursor = Recoder(chunk.schema, codecs), block.first
     with (
@@ -56,5 +58,6 @@ def _rewrite_chunk(
                 cursors,
                 opens_stream=chunk.opens_stream and not group.first_row,
                 stop=block.stop if is_last else None,
+                record=chunk.record,
             )
             cursor = cursors[-1]

@@ -16,7 +16,6 @@ from materialize.building.request import Request
 from materialize.building.workers.process import Died, Process
 from materialize.errors import MaterializeError
 from materialize.sources.adapters import Exhausted
-from materialize.sources.open_source import prepare_process
 from materialize.sources.shipping import ship
 
 _FIRST_ITEM = 0
@@ -65,7 +64,7 @@ def _draw_in(child: Process, payload: bytes, request: Request) -> tuple[DecodedS
         if time.monotonic() > deadline:
             raise _TimedOut
 
-    probe = ChildProbe(child, payload, wait)
+    probe = ChildProbe(child, payload, request.scope, wait)
     deadline = time.monotonic() + (request.options.sample_timeout or math.inf)
     sample = probe.first_sample(_FIRST_ITEM)
     child.call(close_in_child)
@@ -73,8 +72,10 @@ def _draw_in(child: Process, payload: bytes, request: Request) -> tuple[DecodedS
 
 
 def _draw_here(request: Request) -> DecodedSample | None:
-    with contextlib.suppress(MaterializeError, Exhausted), request.running():
-        prepare_process(request.recipe)
-        with probe_here(request.recipe) as probe:
-            return probe.first_sample(_FIRST_ITEM)
+    with (
+        contextlib.suppress(MaterializeError, Exhausted),
+        request.running(),
+        probe_here(request.recipe, request.scope, prepares=True) as probe,
+    ):
+        return probe.first_sample(_FIRST_ITEM)
     return None

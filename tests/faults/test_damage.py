@@ -250,12 +250,12 @@ def forge_chunk(file, data):
     file.write_bytes(body + header + footer.pack(len(header), fingerprint(header)))
 
 
-def test_a_damaged_note_of_a_skip_leaves_out_no_other_input(path, monkeypatch):
+def test_a_damaged_record_of_a_skip_leaves_out_no_other_input(path, monkeypatch):
     monkeypatch.setenv("FAIL", "b=raise c=raise")
     with pytest.raises(SourceError):
         cohort.make(cohort.table("abcd"), path, skip_errors=1)
-    (log,) = (log for log in path.glob("*/*.notes") if b'"item":1' in log.read_bytes())
-    log.write_bytes(log.read_bytes().replace(b'"item":1', b'"item":3'))
+    (file,) = (file for file in path.glob("*/*.chunk") if b'"item":1' in file.read_bytes())
+    file.write_bytes(file.read_bytes().replace(b'"item":1', b'"item":3'))
     monkeypatch.setenv("FAIL", "b=raise")
     cache = cohort.make(cohort.table("abcd"), path, skip_errors=1)
     assert cohort.slides_in(cache) == "aaacccddd"

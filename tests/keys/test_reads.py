@@ -16,10 +16,11 @@ import pytest
 from PIL import Image
 
 from materialize import StaleCacheError, build
-from materialize.keys import read_record
-from materialize.keys.read_record import add_reads, changed_files
+from materialize.keys.read_record import changed_files
 from materialize.keys.reads import Watcher
 from materialize.keys.scope import ReadScope
+from materialize.storage import records
+from materialize.storage.records import add_reads
 from tests.keys.support import cell
 
 
@@ -44,7 +45,7 @@ def record_of(root, *steps):
     for step in steps:
         with watcher.watching():
             step()
-        assert add_reads(record, watcher.take())
+        add_reads(record, watcher.take())
     return record
 
 
@@ -153,9 +154,9 @@ def test_the_sources_own_threads_count_and_others_do_not(root):
 
 
 def test_a_record_has_a_limit(monkeypatch):
-    monkeypatch.setattr(read_record, "MOST_READS", 1)
+    monkeypatch.setattr(records, "MOST_READS", 1)
     record = {}
-    assert not add_reads(record, {"a": "1", "b": "2"})
+    add_reads(record, {"a": "1", "b": "2"})
     assert record == {"a": "1"}
 
 

@@ -13,7 +13,7 @@ from materialize.building.assembly.segment import Segment
 from materialize.building.assembly.sequencer import Sequencer
 from materialize.building.checks.repeats import RepeatGuard
 from materialize.building.heartbeat import Heartbeat
-from materialize.building.notes import with_notes
+from materialize.building.inputs import own_reads
 from materialize.building.request import Request
 from materialize.errors import SampleError
 from materialize.schema.fields import Field, Schema
@@ -21,8 +21,9 @@ from materialize.schema.tree import FIELD
 from materialize.storage.block import cut
 from materialize.storage.folder import Folder
 from materialize.storage.manifest import Manifest
+from materialize.storage.records import Record
 from materialize.storage.status import Snapshot, listing
-from materialize.storage.table import item_at
+from materialize.storage.table import item_at, items_before
 
 _SHARD_BYTES = 2 << 30
 _NO_SAMPLES = Schema(FIELD, (Field("bool", ()),))
@@ -37,15 +38,22 @@ class Assembler:
         self._folder, self._draft, self.window = folder, draft, request.window
         first = draft.first
         self.backlog = Backlog()
+        # What all the segments that it was given were made from.
+        self.record = Record()
+        self._source = request.recipe.source
         self.sequencer = Sequencer(draft, first)
         shard_bytes = request.options.shard_size or draft.shard_size or _SHARD_BYTES
         self.sealer = Sealer(folder, draft.format, shard_bytes, self.window, first)
         self._merger = ChunkMerger(folder.journal, draft.lineage)
-        self.guard = RepeatGuard(request.recipe, draft.opening)
+        self.guard = RepeatGuard(request.recipe, request.scope, draft.opening)
         self._checkpoints = Checkpoints(folder, heartbeat, draft.target)
         self._count_new_samples = request.count_new_samples
         # How many of the samples taken in were drawn by this run.
         self.made = 0
+
+    def add(self, segment: Segment) -> None:
+        self.record.add(segment.record)
+        self.backlog.add(segment)
 
     def step(self, limits: Limits) -> bool:
         """Takes in the next segment, or a part of it. Returns False if there is none yet."""
@@ -130,6 +138,7 @@ class Assembler:
         """Seals the last shard, and returns the manifest of the finished cache."""
         self.seal()
         sequencer, manifest = self.sequencer, self._manifest()
+        items = range(manifest.items.start, items_before(sequencer.cursor))
         source_ended = limits.source_ends and sequencer.cursor >= limits.end
         manifest = msgspec.structs.replace(
             manifest,
@@ -137,6 +146,7 @@ class Assembler:
             schema=manifest.schema or _NO_SAMPLES,
             total=sequencer.count if source_ended else manifest.total,
             ended=source_ended or manifest.ended,
+            input_reads=own_reads(self._source, items, manifest.input_reads),
             skipped=tuple(s for s in manifest.skipped if s.item < item_at(sequencer.cursor)),
         )
         if manifest.version == 1:
@@ -148,7 +158,7 @@ class Assembler:
         sequencer, shards, snapshot = self.sequencer, self.sealer.shards, self.snapshot()
         first_on_disk = sequencer.count - sum(shard.rows for shard in shards)
         return msgspec.structs.replace(
-            with_notes(self._folder, self._draft),
+            self._draft.with_record(self.record),
             schema=sequencer.schema,
             shards=tuple(shards),
             replaced=snapshot.first,

@@ -1,6 +1,5 @@
 """The thread that assembles chunks as they land, while the caller's thread sees to drawing."""
 
-import collections
 import threading
 from dataclasses import dataclass
 
@@ -13,7 +12,7 @@ from materialize.building.heartbeat import Heartbeat
 from materialize.building.progress import Progress
 from materialize.errors import SourceError
 from materialize.storage.status import Snapshot
-from materialize.storage.table import Columns, cursor_of, item_at, items_before
+from materialize.storage.table import Columns, item_at, items_before
 
 _POLL_SECONDS = 0.1
 
@@ -51,7 +50,6 @@ class Collector:
         self._assembler, self._limits, self._finder = assembler, limits, finder
         self._heartbeat, self._progress, self._advice = heartbeat, progress, advice
         self._item_rows = 0
-        self._passed_over: collections.deque[int] = collections.deque()
         self._position = self._current_position()
         self._failure: BaseException | None = None
         self._wake, self._rounds = threading.Event(), threading.Condition()
@@ -92,10 +90,6 @@ class Collector:
             self._failure = error
             raise
         self._wake.set()
-
-    def pass_over(self, item: int) -> None:
-        """Lets assembly go on without an item."""
-        self._passed_over.append(item)
 
     def settle(self) -> Position:
         """Waits until all that is committed has been assembled."""
@@ -141,8 +135,7 @@ class Collector:
             self._heartbeat.show(assembler.snapshot())
         self._progress.show(sequencer.count + assembler.backlog.rows_after(sequencer.cursor))
         for chunk in chunks:
-            items = items_before(chunk.stop) - item_at(chunk.first)
-            self._item_rows = max(self._item_rows, -(-chunk.rows // items))
+            self._item_rows = max(self._item_rows, -(-chunk.rows // len(chunk.items)))
         if chunks:
             self._advise(chunks[0])
         self._advice.check_output(bool(chunks), sequencer.count, item_at(sequencer.cursor))
@@ -150,11 +143,8 @@ class Collector:
 
     def _take_in_chunks(self) -> list[Segment]:
         chunks = self._finder.new_chunks()
-        while self._passed_over:
-            item = self._passed_over.popleft()
-            chunks.append(Segment.empty(self._finder.folder, cursor_of(item), cursor_of(item + 1)))
         for chunk in chunks:
-            self._assembler.backlog.add(chunk)
+            self._assembler.add(chunk)
         return chunks
 
     def _keep_newest_samples(self) -> None:

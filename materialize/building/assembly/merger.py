@@ -14,8 +14,9 @@ from pathlib import Path
 from materialize.building.assembly.segment import Segment
 from materialize.schema.fields import Schema
 from materialize.storage.block import Block, BlockReader, Span
-from materialize.storage.chunk import read_chunk, write_chunk
+from materialize.storage.chunk import write_chunk
 from materialize.storage.files import sync
+from materialize.storage.records import Record
 from materialize.storage.stores import LocalStore
 from materialize.storage.table import AFTER, cursor_of, item_at
 
@@ -107,9 +108,13 @@ class ChunkMerger:
                     samples += reader.stored_samples(rows)
                     cursors += rows.table[:, AFTER].tolist()
         journal, stop = self._journal.path, group[-1].stop
-        path = write_chunk(journal, self._lineage, schema, samples, cursors, stop=stop)
+        record = Record()
+        for segment in group:
+            record.add(segment.record)
+        lineage = self._lineage
+        path = write_chunk(journal, lineage, schema, samples, cursors, stop=stop, record=record)
         _make_lasting(path, oldest_part=journal / filled[0].span.block.table)
-        return Segment.of_block(self._journal, read_chunk(path).block, schema)
+        return Segment.of_chunk(self._journal, path.name)
 
 
 def _bytes(segment: Segment) -> int:

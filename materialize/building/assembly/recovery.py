@@ -2,14 +2,19 @@
 
 from dataclasses import replace
 
+import msgspec
+
 from materialize.building.assembly.relocation import borrowed, whole_items
 from materialize.building.assembly.segment import Segment
+from materialize.building.inputs import own_reads
 from materialize.building.planning.plan import Kept, Work
+from materialize.building.planning.updates import Move, moved, moved_skips
+from materialize.building.request import Request
 from materialize.errors import CorruptCacheError, warn
 from materialize.storage.block import BlockReader, Span
-from materialize.storage.chunk import read_chunk
 from materialize.storage.folder import DAMAGE_NOTE, Folder
 from materialize.storage.manifest import Manifest
+from materialize.storage.records import Record
 from materialize.storage.table import cursor_of
 from materialize.storage.verify import evident_damage, salvage, wrong_bytes
 
@@ -23,14 +28,15 @@ class ChunkFinder:
 
     def new_chunks(self) -> list[Segment]:
         """Those that landed since the last call, or since `intact_chunks`."""
-        return [replace(self._read(name), is_new=True) for name in self._new_names()]
+        journal = self.folder.journal
+        return [replace(Segment.of_chunk(journal, name), is_new=True) for name in self._new_names()]
 
     def intact_chunks(self, codecs: dict[str, str]) -> list[Segment]:
         """Reads the chunks through, and deletes damaged ones, so that they are made again."""
         intact = []
         for name in self._new_names():
             try:
-                segment = self._read(name)
+                segment = Segment.of_chunk(self.folder.journal, name)
                 if segment.schema and segment.schema.with_codecs(codecs) != segment.schema:
                     raise CorruptCacheError("left by a change of codecs that was killed")
                 _read_through(segment)
@@ -44,12 +50,6 @@ class ChunkFinder:
         earlier, self._seen = self._seen, set(self.folder.chunk_names(self._lineage))
         return sorted(self._seen - earlier)
 
-    def _read(self, name: str) -> Segment:
-        journal = self.folder.journal
-        chunk = read_chunk(journal.path / name)
-        segment = Segment.of_block(journal, chunk.block, chunk.schema)
-        return replace(segment, opens_stream=chunk.opens_stream)
-
 
 def _read_through(segment: Segment) -> None:
     if segment.schema:
@@ -58,30 +58,74 @@ def _read_through(segment: Segment) -> None:
                 pass
 
 
-def recover(folder: Folder, work: Work, finder: ChunkFinder, fixed_schema: bool) -> list[Segment]:
-    """All that the plan keeps, in the cursors of its draft. `finder` is for that draft's chunks."""
-    draft, segments = work.draft, []
-    # The last of a lineage is its draft, to which its chunks belong.
-    owners = {kept.manifest.lineage: kept for kept in work.kept}
-    for kept in work.kept:
-        manifest = kept.manifest
-        # `convert` may have given the finished cache other codecs since the draft was begun.
-        if manifest.shards and manifest.schema and manifest.schema.codecs != draft.codecs:
-            continue
-        is_own = manifest.lineage == draft.lineage
-        found = _intact_shards(folder, manifest, report=kept.is_finished)
-        if manifest.reach > manifest.stop:
-            found.append(Segment.empty(folder, manifest.stop, manifest.reach))
-        if owners[manifest.lineage] is kept:
-            chunks = finder if is_own else ChunkFinder(folder, manifest.lineage)
-            found += chunks.intact_chunks(draft.codecs)
-        if _may_hold_broken_items(kept, work):
-            found = _without_broken_items(folder, found)
-        segments += found if is_own else borrowed(found, kept.moves, fixed_schema)
-    for skip in draft.skipped:
-        segments.append(Segment.empty(folder, cursor_of(skip.item), cursor_of(skip.item + 1)))
+def recover(
+    request: Request, folder: Folder, work: Work, finder: ChunkFinder
+) -> tuple[list[Segment], Record]:
+    """All that the plan keeps, in the cursors of its draft, and what that was made from.
+
+    `finder` is for that draft's chunks.
+    """
+    segments: list[Segment] = []
+    record = Record()
+    for kept, found in _found(folder, work, finder):
+        made_from = kept.manifest.record()
+        for segment in found:
+            made_from.add(segment.record)
+        if kept.manifest.lineage != work.draft.lineage:
+            has_signature = request.options.signature is not None
+            found = borrowed(found, kept.moves, has_signature, newer=segments)
+        if found:
+            record.add(_record_of(found, made_from, kept.moves, request))
+        segments += found
     # The cache and the draft may both list a shard.
-    return list({(one.span.block.table, one.first, one.stop): one for one in segments}.values())
+    distinct = {(one.span.block.table, one.first, one.stop): one for one in reversed(segments)}
+    return list(distinct.values()), record
+
+
+def _found(folder: Folder, work: Work, finder: ChunkFinder) -> list[tuple[Kept, list[Segment]]]:
+    """The intact segments of each kept manifest, in its own cursors."""
+    # Shards go first, since what is saved of a damaged one joins the chunks.
+    found = [(kept, _listed_by(folder, kept, work.draft.codecs)) for kept in work.kept]
+    finders = {
+        kept.manifest.lineage: ChunkFinder(folder, kept.manifest.lineage) for kept in work.kept
+    }
+    finders[work.draft.lineage] = finder
+    for kept, segments in found:
+        # The newest of a lineage is its draft, to which its chunks belong.
+        if chunks := finders.pop(kept.manifest.lineage, None):
+            segments += chunks.intact_chunks(work.draft.codecs)
+        if _may_hold_broken_items(kept, work):
+            segments[:] = _without_broken_items(folder, segments)
+    return found
+
+
+def _listed_by(folder: Folder, kept: Kept, codecs: dict[str, str]) -> list[Segment]:
+    """A manifest's intact shards, and the stretches in which it knows of no samples."""
+    manifest = kept.manifest
+    empty = [(cursor_of(skip.item), cursor_of(skip.item + 1)) for skip in manifest.skipped]
+    if manifest.reach > manifest.stop:
+        empty.append((manifest.stop, manifest.reach))
+    segments = [Segment.empty(folder, first, stop) for first, stop in empty]
+    # `convert` may have given the finished cache other codecs since the draft was begun.
+    if manifest.schema and manifest.schema.codecs == codecs:
+        segments += _intact_shards(folder, manifest, report=kept.is_finished)
+    return segments
+
+
+def _record_of(
+    segments: list[Segment], whole: Record, moves: tuple[Move, ...], request: Request
+) -> Record:
+    """The part of a manifest's record that goes with segments taken from it, after their moves."""
+    if not request.inputs or request.refresh:
+        return msgspec.structs.replace(whole, skipped=moved_skips(whole.skipped, moves))
+    items = {item for segment in segments for item in segment.items}
+    files = ((moved(old, moves), hashes) for old, hashes in whole.files.items())
+    return Record(
+        reads=whole.reads,
+        input_reads=own_reads(request.recipe.source, items, whole.input_reads),
+        files={item: hashes for item, hashes in files if item is not None and item in items},
+        skipped=[skip for skip in moved_skips(whole.skipped, moves) if skip.item in items],
+    )
 
 
 def _without_broken_items(folder: Folder, segments: list[Segment]) -> list[Segment]:
@@ -109,8 +153,7 @@ def _may_hold_broken_items(kept: Kept, work: Work) -> bool:
 
 def _intact_shards(folder: Folder, manifest: Manifest, *, report: bool) -> list[Segment]:
     """Also moves the intact samples of damaged shards to the journal."""
-    if manifest.schema is None:
-        return []
+    assert manifest.schema
     # The last shard is about to be copied into a longer one, so it is read through in any case.
     suspects = manifest.shards if (folder.path / DAMAGE_NOTE).exists() else manifest.shards[-1:]
     damage = {**evident_damage(folder, manifest), **wrong_bytes(folder, suspects)}

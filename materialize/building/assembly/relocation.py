@@ -1,9 +1,11 @@
 """Cuts stored segments down to the items that a plan keeps, and moves them to their new places."""
 
 import bisect
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
+from materialize.building.assembly.limits import NO_END
 from materialize.building.assembly.segment import Segment
 from materialize.building.planning.updates import Move
 from materialize.storage.shard import narrowest_schema
@@ -15,26 +17,39 @@ Stretch = tuple[int, int]
 
 def whole_items(segments: Sequence[Segment]) -> list[Segment]:
     """The segments, less each item that they do not cover from its start to its end."""
-    whole = []
-    for first, stop in _covered(segments):
-        if items_before(first) < item_at(stop):
-            whole.append((cursor_of(items_before(first)), cursor_of(item_at(stop))))
-    return [part for one in segments for part in one.parts(whole[_overlapping(whole, one)])]
+    return _within(segments, _whole_stretches(segments))
 
 
 def borrowed(
-    segments: Sequence[Segment], moves: Sequence[Move], fixed_schema: bool
+    segments: Sequence[Segment],
+    moves: Sequence[Move],
+    fixed_schema: bool,
+    newer: Sequence[Segment] = (),
 ) -> list[Segment]:
-    """Another lineage's segments, as the new one can use them."""
+    """Another lineage's segments in their new places, less the items that `newer` ones hold."""
     stretches = [(cursor_of(move.first), cursor_of(move.stop)) for move in moves]
     taken = []
     for segment in segments:
         among = _overlapping(stretches, segment)
         for part, move in zip(segment.parts(stretches[among]), moves[among], strict=True):
             moved = part.shifted(cursor_of(move.to) - cursor_of(move.first))
-            moved = replace(moved, is_borrowed=True, opens_stream=False)
-            taken.append(moved if fixed_schema else _narrowed(moved))
-    return taken
+            taken.append(replace(moved, is_borrowed=True, opens_stream=False, record=None))
+    edges = [0, *itertools.chain(*_whole_stretches(newer)), NO_END]
+    lacking = list(zip(edges[::2], edges[1::2], strict=True))
+    taken = _within(taken, [(first, stop) for first, stop in lacking if first < stop])
+    return taken if fixed_schema else [_narrowed(segment) for segment in taken]
+
+
+def _whole_stretches(segments: Sequence[Segment]) -> list[Stretch]:
+    whole = []
+    for first, stop in _covered(segments):
+        if items_before(first) < item_at(stop):
+            whole.append((cursor_of(items_before(first)), cursor_of(item_at(stop))))
+    return whole
+
+
+def _within(segments: Sequence[Segment], stretches: Sequence[Stretch]) -> list[Segment]:
+    return [part for one in segments for part in one.parts(stretches[_overlapping(stretches, one)])]
 
 
 def _narrowed(segment: Segment) -> Segment:

@@ -9,7 +9,9 @@ import numpy as np
 
 from materialize.schema.fields import Schema
 from materialize.storage.block import Block, BlockReader, Span
-from materialize.storage.stores import Store
+from materialize.storage.chunk import read_chunk
+from materialize.storage.records import Record
+from materialize.storage.stores import LocalStore, Store
 from materialize.storage.table import (
     AFTER,
     CHECK,
@@ -18,6 +20,7 @@ from materialize.storage.table import (
     Table,
     cursor_of,
     fingerprint,
+    item_at,
     items_before,
 )
 
@@ -59,6 +62,8 @@ class Segment:
     is_borrowed: bool = False
     # Whether this run drew it, as opposed to finding it on the disk.
     is_new: bool = False
+    # What a chunk's samples were made from. That of a shard's is in its manifest.
+    record: Record | None = None
 
     @classmethod
     def empty(cls, store: Store, first: int, stop: int) -> "Segment":
@@ -68,6 +73,17 @@ class Segment:
     @classmethod
     def of_block(cls, store: Store, block: Block, schema: Schema | None) -> "Segment":
         return cls(Span(store, block, 0, block.rows), schema, block.first, block.stop)
+
+    @classmethod
+    def of_chunk(cls, journal: LocalStore, name: str) -> "Segment":
+        chunk = read_chunk(journal.path / name)
+        segment = cls.of_block(journal, chunk.block, chunk.schema)
+        return replace(segment, opens_stream=chunk.opens_stream, record=chunk.record)
+
+    @property
+    def items(self) -> range:
+        """Those that it stands for, wholly or in part."""
+        return range(item_at(self.first), items_before(self.stop))
 
     @property
     def rows(self) -> int:

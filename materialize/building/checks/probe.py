@@ -13,16 +13,17 @@ from typing import Any
 
 from materialize.building.checks.comparing import DecodedSample, decode_sample
 from materialize.building.stopping import check_stop
+from materialize.building.watching import Copy
 from materialize.building.workers.process import POLL_SECONDS, Died, Process
 from materialize.errors import SourceError
+from materialize.keys.scope import ReadScope
 from materialize.schema.samples import Encoded
 from materialize.sources.adapters import Exhausted
-from materialize.sources.open_source import OpenSource, prepare_process
 from materialize.sources.recipe import Recipe
 from materialize.sources.shipping import copy_of, load_recipe
 
 
-class Probe(OpenSource):
+class Probe(Copy):
     """Get one from `probe_here`."""
 
     def sample(self, item: int, place: int = 0) -> Encoded | None:
@@ -37,18 +38,20 @@ class Probe(OpenSource):
             pass
 
 
-def probe_here(recipe: Recipe) -> Probe:
-    """A probe in this process, which `prepare_process` must have prepared."""
-    return Probe(copy_of(recipe, recipe.modules))
+def probe_here(recipe: Recipe, scope: ReadScope, *, prepares: bool = False) -> Probe:
+    """A probe in this process. It `prepares` that, unless another copy has."""
+    return Probe(copy_of(recipe, recipe.modules), scope, prepares=prepares)
 
 
 class ChildProbe:
     """A probe in a new process, as a worker would have it. Its errors are `SourceError`s."""
 
-    def __init__(self, child: Process, payload: bytes, wait: Callable[[], None]) -> None:
+    def __init__(
+        self, child: Process, payload: bytes, scope: ReadScope, wait: Callable[[], None]
+    ) -> None:
         """`wait` is called while the child works, and may raise to give up."""
         self._child, self._wait = child, wait
-        self.splits: bool = self._call(_open_in_child, payload)
+        self.splits: bool = self._call(_open_in_child, payload, scope)
 
     def first_sample(self, item: int) -> DecodedSample:
         sample: DecodedSample = self._call(_in_child, Probe.first_sample, item)
@@ -68,22 +71,20 @@ class ChildProbe:
 
 
 @contextlib.contextmanager
-def child_probe(payload: bytes, stop: threading.Event) -> Iterator[ChildProbe]:
+def child_probe(payload: bytes, scope: ReadScope, stop: threading.Event) -> Iterator[ChildProbe]:
     with Process(threads=1) as child:
-        yield ChildProbe(child, payload, lambda: check_stop(stop))
+        yield ChildProbe(child, payload, scope, lambda: check_stop(stop))
 
 
 # The probe that a child process holds.
 _held: list[Probe] = []
 
 
-def _open_in_child(payload: bytes) -> bool:
+def _open_in_child(payload: bytes, scope: ReadScope) -> bool:
     """Returns whether the source splits."""
     close_in_child()
-    recipe = load_recipe(payload)
-    prepare_process(recipe)
-    _held.append(Probe(recipe))
-    return _held[0].adapter.splits
+    _held.append(Probe(load_recipe(payload), scope, prepares=True))
+    return _held[0].source.adapter.splits
 
 
 def _in_child(method: Callable[[Probe, int], Any], item: int) -> Any:

@@ -76,7 +76,7 @@ class FirstTasks:
 
 class Rehearsal:
     def __init__(self, caller: Producer, payload: bytes, stop: threading.Event) -> None:
-        self._caller, self._recipe = caller, caller.source.recipe
+        self._caller, self._recipe, self._scope = caller, caller.source.recipe, caller.scope
         self._payload, self._stop = payload, stop
 
     def compare(self, compared: list[Outcome]) -> None:
@@ -84,7 +84,7 @@ class Rehearsal:
         items = [item for outcome in compared for item in outcome.task.items]
         on_workers = [sample for outcome in compared for sample in outcome.samples]
         try:
-            with probe_here(self._recipe) as probe:
+            with probe_here(self._recipe, self._scope) as probe:
                 here = [probe.first_sample(item) for item in items]
         except (SourceError, SampleError):
             # A cluster's workers may see data that the caller cannot.
@@ -95,7 +95,7 @@ class Rehearsal:
     def _explain(
         self, differing: set[str], items: list[int], first_worker: tuple[DecodedSample, ...]
     ) -> None:
-        with child_probe(self._payload, self._stop) as third:
+        with child_probe(self._payload, self._scope, self._stop) as third:
             first_draws = [third.first_sample(item) for item in items]
             # Fields in which one copy, asked for the same items again, gives something else.
             unsteady: set[str] = set()
@@ -110,7 +110,7 @@ class Rehearsal:
         if unseeded:
             warn_of_unseeded(unseeded)
         if stateful := (differing & unsteady) - unseeded:
-            with probe_here(self._recipe) as probe:
+            with probe_here(self._recipe, self._scope) as probe:
                 refuse_repeated_streams(probe, stateful, self._stop)
             raise NeedsCaller(
                 f"the value of {in_words(stateful)} depends on what was drawn before it",
@@ -137,7 +137,7 @@ class Rehearsal:
         with contextlib.suppress(SourceError, SampleError):
             # With no item, the worker failed to start the source, which is running here.
             if item is not None:
-                with probe_here(self._recipe) as probe:
+                with probe_here(self._recipe, self._scope) as probe:
                     probe.draw_whole(item)
             return True
         return False
@@ -146,13 +146,16 @@ class Rehearsal:
         """No copy can hand its functions to a process pool. This draw is stored, if it works."""
         assert item is not None
         with contextlib.suppress(SourceError, SampleError):
-            self._caller.draw(range(item, item + 1), enough=lambda _: True)
+            self._caller.draw([range(item, item + 1)], enough=lambda _: True)
             return True
         return False
 
     def _works_in_child(self, item: int | None) -> bool:
         """If so, the failure was a passing one, or that of another machine."""
-        with contextlib.suppress(SourceError), child_probe(self._payload, self._stop) as child:
+        with (
+            contextlib.suppress(SourceError),
+            child_probe(self._payload, self._scope, self._stop) as child,
+        ):
             if item is not None:
                 child.draw_whole(item)
             return True

@@ -22,6 +22,7 @@ from materialize.building.checks.comparing import (
 )
 from materialize.building.checks.probe import Probe, child_probe, probe_here
 from materialize.errors import SampleError, SourceError
+from materialize.keys.scope import ReadScope
 from materialize.sources.kinds import kind_of
 from materialize.sources.open_source import OpenSource
 from materialize.sources.recipe import Recipe
@@ -30,7 +31,7 @@ from materialize.storage.table import fingerprint
 
 _COMPARED = 24
 # Gives the first sample of an item, from its number.
-Copy = Callable[[int], DecodedSample]
+_Draw = Callable[[int], DecodedSample]
 
 
 class RepeatGuard:
@@ -40,8 +41,8 @@ class RepeatGuard:
     its doubts, and the caller's thread settles them.
     """
 
-    def __init__(self, recipe: Recipe, opening: int | None) -> None:
-        self._recipe = recipe
+    def __init__(self, recipe: Recipe, scope: ReadScope, opening: int | None) -> None:
+        self._recipe, self._scope = recipe, scope
         # The hash of the first copy's first own sample.
         self.opening = opening
         # Every copy of an independent generator has the same item 0.
@@ -75,7 +76,7 @@ class RepeatGuard:
         fields = self.doubts
         if not fields:
             return
-        with probe_here(self._recipe) as probe:
+        with probe_here(self._recipe, self._scope) as probe:
             if not _is_made_again(probe, self._row_to_remake(fields), fields):
                 refuse_repeated_streams(probe, fields, threading.Event())
         if self._varied_row:
@@ -164,10 +165,10 @@ def _is_made_again(probe: Probe, row: Row, fields: set[str]) -> bool:
     return True
 
 
-def refuse_repeated_streams(source: OpenSource, fields: set[str], stop: threading.Event) -> None:
-    """Raises if new copies of `source` repeat each other in any of these fields."""
-    items, offset = _items_to_compare(source)
-    with _new_copy(source.recipe, stop) as first, _new_copy(source.recipe, stop) as second:
+def refuse_repeated_streams(probe: Probe, fields: set[str], stop: threading.Event) -> None:
+    """Raises if new copies of the probe's source repeat each other in any of these fields."""
+    items, offset = _items_to_compare(probe.source)
+    with _new_copy(probe, stop) as first, _new_copy(probe, stop) as second:
         samples, shared = _draw_while_alike(first, second, items, offset, fields)
         varied = shared & differing_anywhere(samples, samples[1:])
         repeated = _not_made_again(first, dict(zip(items, samples, strict=False)), varied)
@@ -192,7 +193,7 @@ def _items_to_compare(source: OpenSource) -> tuple[range, int]:
 
 
 def _draw_while_alike(
-    first: Copy, second: Copy, items: range, offset: int, fields: set[str]
+    first: _Draw, second: _Draw, items: range, offset: int, fields: set[str]
 ) -> tuple[list[DecodedSample], set[str]]:
     """The first copy's samples, and the fields in which the second copy's were all the same."""
     samples: list[DecodedSample] = []
@@ -207,7 +208,7 @@ def _draw_while_alike(
     return samples, fields
 
 
-def _not_made_again(copy: Copy, samples: dict[int, DecodedSample], fields: set[str]) -> set[str]:
+def _not_made_again(copy: _Draw, samples: dict[int, DecodedSample], fields: set[str]) -> set[str]:
     """Leaves out a periodic field, which is the same for an item whenever it is asked for."""
     if not fields:
         return set()
@@ -223,13 +224,14 @@ def _not_made_again(copy: Copy, samples: dict[int, DecodedSample], fields: set[s
 
 
 @contextlib.contextmanager
-def _new_copy(recipe: Recipe, stop: threading.Event) -> Iterator[Copy]:
+def _new_copy(like: Probe, stop: threading.Event) -> Iterator[_Draw]:
+    recipe, scope = like.source.recipe, like.scope
     try:
         payload = ship(recipe, recipe.modules)
     except Unshippable:
-        with probe_here(recipe) as probe:
+        with probe_here(recipe, scope) as probe:
             yield probe.first_sample
         return
     # Two copies in one process would share a generator that a module holds, and so differ.
-    with child_probe(payload, stop) as child:
+    with child_probe(payload, scope, stop) as child:
         yield child.first_sample

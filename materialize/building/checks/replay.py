@@ -3,17 +3,19 @@
 import threading
 from collections.abc import Iterator
 
+from materialize.building.watching import Copy
 from materialize.errors import warn
-from materialize.sources.open_source import OpenSource
 from materialize.storage.block import BlockReader
 from materialize.storage.status import Snapshot
 from materialize.storage.table import CHECK, fingerprint
 from materialize.text import counted
 
 
-def replay(source: OpenSource, items: range, stored: Snapshot, stop: threading.Event) -> None:
+def replay(copy: Copy, items: range, stored: Snapshot, stop: threading.Event) -> None:
     skipped = (
-        counted(len(items), "batch", "batches") if source.batched else counted(len(items), "sample")
+        counted(len(items), "batch", "batches")
+        if copy.source.batched
+        else counted(len(items), "sample")
     )
     verb = "is" if len(items) == 1 else "are"
     warn(
@@ -25,7 +27,7 @@ def replay(source: OpenSource, items: range, stored: Snapshot, stop: threading.E
     for item in items:
         if stop.is_set():
             return
-        for sample, checks in zip(source.samples(item), expected, strict=False):
+        for sample, checks in zip(copy.samples(item), expected, strict=False):
             if [*map(fingerprint, sample.values)] != checks:
                 expected = iter(())
                 warn(

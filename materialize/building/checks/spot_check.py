@@ -13,7 +13,7 @@ from materialize.building.checks.comparing import (
     differing_fields,
     in_words,
 )
-from materialize.building.checks.probe import probe_here
+from materialize.building.checks.probe import Probe, probe_here
 from materialize.building.planning.plan import Hit, decide
 from materialize.building.planning.survey import Found, Stored
 from materialize.building.request import Request
@@ -22,7 +22,6 @@ from materialize.schema.fields import Schema
 from materialize.schema.samples import Encoded
 from materialize.sources.adapters import Exhausted
 from materialize.sources.kinds import Kind, kind_of
-from materialize.sources.open_source import OpenSource, prepare_process
 from materialize.storage.block import BlockReader, Span, cut
 from materialize.storage.manifest import Manifest
 from materialize.storage.stores import Store
@@ -58,15 +57,13 @@ def _changes(request: Request, store: Store, cache: Manifest) -> tuple[str, ...]
     assert cache.schema
     recipe = replace(request.recipe, codecs=cache.schema.codecs)
     spans, served = cache.spans(store), min(request.n or cache.count, cache.count)
-    with request.running():
-        prepare_process(recipe)
-        with probe_here(recipe) as probe:
-            remaker = _Remaker(probe)
-            count = min(request.options.spot_check, served)
-            for number in _numbers(count, served, probe.adapter.splits):
-                stored = _read(spans, cache.schema, number)
-                if change := _change(stored, remaker.sample(stored.item, stored.place)):
-                    return (change,)
+    with request.running(), probe_here(recipe, request.scope, prepares=True) as probe:
+        remaker = _Remaker(probe)
+        count = min(request.options.spot_check, served)
+        for number in _numbers(count, served, probe.source.adapter.splits):
+            stored = _read(spans, cache.schema, number)
+            if change := _change(stored, remaker.sample(stored.item, stored.place)):
+                return (change,)
     return ()
 
 
@@ -87,18 +84,18 @@ def _change(stored: StoredSample, remade: Encoded | None) -> str | None:
 class _Remaker:
     """Gives samples in the source's order, and draws no item twice."""
 
-    def __init__(self, source: OpenSource) -> None:
-        self._source = source
+    def __init__(self, probe: Probe) -> None:
+        self._probe, self._adapter = probe, probe.source.adapter
         self._item = -1
         self._samples: enumerate[Encoded] = enumerate(())
 
     def sample(self, item: int, place: int) -> Encoded | None:
-        length = self._source.adapter.length
-        if length is not None and item >= length and not self._source.adapter.cycles:
+        length = self._adapter.length
+        if length is not None and item >= length and not self._adapter.cycles:
             return None
         with contextlib.suppress(Exhausted):
             if item != self._item:
-                self._item, self._samples = item, enumerate(self._source.each_sample(item))
+                self._item, self._samples = item, enumerate(self._probe.each_sample(item))
             return next((sample for at, sample in self._samples if at == place), None)
         return None
 

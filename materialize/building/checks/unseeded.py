@@ -17,6 +17,7 @@ from materialize.building.checks.comparing import (
 from materialize.building.checks.probe import probe_here
 from materialize.building.workers.drawing import Producer
 from materialize.errors import SampleError, SourceError, warn
+from materialize.keys.scope import ReadScope
 from materialize.sources.adapters import Exhausted
 from materialize.sources.kinds import kind_of
 from materialize.sources.recipe import Recipe
@@ -39,13 +40,14 @@ class SuspectSample:
     """A sample for which the source asked the system for randomness."""
 
     recipe: Recipe
+    scope: ReadScope
     item: int
     stored: DecodedSample
 
     def warn_if_unseeded(self) -> None:
         """Makes it again. Call it after the build, since a draw may move a library's state on."""
         with contextlib.suppress(*_SOURCE_FAILED):
-            with probe_here(self.recipe) as probe:
+            with probe_here(self.recipe, self.scope) as probe:
                 again = probe.first_sample(self.item)
             if fields := differing_fields(self.stored, again):
                 warn_of_unseeded(fields)
@@ -63,5 +65,5 @@ def watch_first_sample(producer: Producer, position: Position) -> SuspectSample 
     with contextlib.suppress(*_SOURCE_FAILED), watching_entropy() as entropy:
         sample = producer.peek(item)
         if entropy.seen:
-            return SuspectSample(source.recipe, item, decode_sample(sample))
+            return SuspectSample(source.recipe, producer.scope, item, decode_sample(sample))
     return None

@@ -6,7 +6,7 @@ import msgspec
 
 from materialize.building.planning.staleness import key_changes
 from materialize.building.planning.survey import Found, Stored
-from materialize.building.planning.updates import Update, compare
+from materialize.building.planning.updates import Update, compare, moved_skips
 from materialize.building.request import Request
 from materialize.keys.code import short_hash
 from materialize.keys.key import MIXED, Key
@@ -110,7 +110,7 @@ def updated_draft(
         last_update=tuple(lines),
         inputs=update.inputs,
         input_reads={name: v for name, v in draft.input_reads.items() if name not in rewritten},
-        skipped=() if retries else tuple(update.moved(draft.skipped)),
+        skipped=() if retries else tuple(moved_skips(draft.skipped, update.moves)),
         part=request.part,
         schema=None,
         shards=(),

@@ -19,6 +19,7 @@ from materialize.building.planning.updates import Move, compare, without
 from materialize.building.request import Request
 from materialize.errors import CorruptCacheError, MaterializeError, UsageError
 from materialize.storage.manifest import Format, Manifest
+from materialize.storage.records import conflicts
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class Work:
     """Make what `draft` lacks once all that is `kept` is in place."""
 
     draft: Manifest
+    # Newest first. An item that several hold is taken from the newest.
     kept: tuple[Kept, ...] = ()
     # The cache and the journal's draft, where they are among those kept.
     finished: Manifest | None = None
@@ -144,7 +146,9 @@ def _retries(request: Request, stored: Manifest) -> bool:
 
 
 def _descends_from(draft: Manifest, cache: Manifest) -> bool:
-    return cache.lineage == draft.lineage or cache.lineage in draft.ancestors
+    """If so, the new cache may hold samples of both."""
+    is_ancestor = cache.lineage in (draft.lineage, *draft.ancestors)
+    return is_ancestor and not conflicts(draft.reads, cache.reads)
 
 
 def _keep_drop_or_refuse(
@@ -197,11 +201,16 @@ def _going_on(
     if retries:
         # What fails again is left out again.
         skip_limit = max(skip_limit, len(newest.manifest.skipped))
-    if update.is_needed or retries:
+    # Within one lineage, samples are taken where they lie.
+    own = (one for one in current if one.manifest.lineage == draft.lineage and one is not newest)
+    if update.is_needed or retries or any(compare(request, one).is_needed for one in own):
         draft = updated_draft(request, draft, newest, update, finished, retries)
+    age = {lineage: at for at, lineage in enumerate(draft.ancestors)}
+    set_aside = sorted(earlier, key=lambda one: age.get(one.manifest.lineage, -1), reverse=True)
+    newest_first = filter(None, (unfinished, *set_aside, finished))
     return Work(
         draft,
-        tuple(_kept(request, one, draft, one is finished) for one in (*current, *earlier)),
+        tuple(_kept(request, one, draft, one is finished) for one in newest_first),
         finished.manifest if finished else None,
         unfinished.manifest if unfinished else None,
         changes_of(request, stale[0]) if stale else (),

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, replace
 
-from materialize.building.notes import with_notes
 from materialize.errors import CorruptCacheError
 from materialize.keys.read_record import changed_files
 from materialize.keys.scope import ReadScope
 from materialize.storage.folder import DAMAGE_NOTE, as_folder
+from materialize.storage.journal import with_chunk_records
 from materialize.storage.manifest import Manifest, read_manifest
 from materialize.storage.stores import Store
 from materialize.storage.verify import evident_damage
@@ -48,7 +48,7 @@ def survey(store: Store, scope: ReadScope) -> Found:
         return Found(cache)
     earlier = tuple(_stored(one, scope) for one in folder.earlier_drafts())
     has_samples = folder.committed(draft) > 0 or bool(earlier)
-    unfinished = replace(_stored(with_notes(folder, draft), scope), has_samples=has_samples)
+    unfinished = replace(_stored(with_chunk_records(folder, draft), scope), has_samples=has_samples)
     return Found(cache, unfinished, earlier)
 
 

@@ -7,14 +7,13 @@ from typing import NamedTuple
 
 import msgspec
 
-from materialize.building.inputs import ABSENT, names_for, names_in
+from materialize.building.inputs import names_for, names_in
 from materialize.building.planning.survey import Stored
 from materialize.building.request import Request
 from materialize.limits import MAX_SAMPLES
 from materialize.sources.for_each import ForEach
 from materialize.storage.manifest import Manifest
-from materialize.storage.records import InputId, Inputs, Skip
-from materialize.storage.table import item_at, items_before
+from materialize.storage.records import ABSENT, InputId, Inputs, Skip
 
 _NAMED_INPUTS = 10
 
@@ -72,15 +71,17 @@ class Update:
             return ["the order or the list of inputs changed"]
         return lines
 
-    def moved(self, skips: Iterable[Skip]) -> list[Skip]:
-        """The skips whose inputs are still there, unchanged, under their new numbers."""
-        kept = []
-        for skip in skips:
-            at = _move_of(skip.item, self.moves)
-            if at is not None:
-                item = skip.item - self.moves[at].first + self.moves[at].to
-                kept.append(msgspec.structs.replace(skip, item=item))
-        return kept
+
+def moved(item: int, moves: Sequence[Move]) -> int | None:
+    """The new number of a stored item, if it is kept."""
+    at = _move_of(item, moves)
+    return None if at is None else item - moves[at].first + moves[at].to
+
+
+def moved_skips(skips: Iterable[Skip], moves: Sequence[Move]) -> list[Skip]:
+    """The skips whose items are kept, under their new numbers."""
+    pairs = ((skip, moved(skip.item, moves)) for skip in skips)
+    return [msgspec.structs.replace(skip, item=item) for skip, item in pairs if item is not None]
 
 
 def _move_of(item: int, moves: Sequence[Move]) -> int | None:
@@ -208,7 +209,6 @@ def _runs(now_at: dict[int, int]) -> tuple[Move, ...]:
 def inputs_made(manifest: Manifest) -> list[int]:
     """The inputs that the cache has reached, less those that it skipped."""
     assert manifest.inputs
-    first = 0 if manifest.replaced else item_at(manifest.first)
-    stop = min(items_before(manifest.reach), len(manifest.inputs.ids))
+    first, stop = manifest.items.start, min(manifest.items.stop, len(manifest.inputs.ids))
     skipped = {skip.item for skip in manifest.skipped}
     return [at for at in range(first, stop) if at not in skipped]

@@ -22,8 +22,8 @@ def draw_here(
     while not (position := collector.settle()).done:
         check_stop(stop)
         try:
-            _catch_up(producer.source, position, stop)
-            _draw_gap(producer, collector, position, stop)
+            _catch_up(producer, position, stop)
+            _draw_gaps(producer, collector, position, stop)
         except Exhausted:
             _refuse_early_end(producer.source, collector.settle())
             return True
@@ -33,20 +33,21 @@ def draw_here(
                 return False
             if not isinstance(error, SourceError) or not producer.source.adapter.splits:
                 raise
-            failure = Failure(error, item=producer.next_item)
+            item = producer.next_item
+            failure = Failure(error, item=item, record=producer.record_of_failure(item))
             if not skips.absorb(failure):
                 raise skips.error_for([failure]) from error.__cause__
     return False
 
 
-def _catch_up(source: OpenSource, position: Position, stop: threading.Event) -> None:
-    item = position.missing[0].start
-    if isinstance(source.adapter, Ordered) and source.adapter.position < item:
-        replay(source, range(source.adapter.position, item), position.stored, stop)
+def _catch_up(producer: Producer, position: Position, stop: threading.Event) -> None:
+    item, adapter = position.missing[0].start, producer.source.adapter
+    if isinstance(adapter, Ordered) and adapter.position < item:
+        replay(producer, range(adapter.position, item), position.stored, stop)
         check_stop(stop)
 
 
-def _draw_gap(
+def _draw_gaps(
     producer: Producer, collector: Collector, position: Position, stop: threading.Event
 ) -> None:
     def is_over() -> bool:
@@ -55,7 +56,10 @@ def _draw_gap(
     def enough(rows: int) -> bool:
         return rows >= position.samples_wanted or is_over()
 
-    producer.draw(position.missing[0], enough, abandon=is_over)
+    # Waiting for assembly after each of many gaps would take quadratic time. How much of the last
+    # gap is needed depends on all before it.
+    together = len(position.missing) - 1 if producer.source.adapter.splits else 1
+    producer.draw(position.missing[: max(together, 1)], enough, abandon=is_over)
 
 
 def _refuse_early_end(source: OpenSource, position: Position) -> None:

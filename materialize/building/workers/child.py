@@ -56,11 +56,18 @@ def count_samples_made(samples: int) -> None:
     _parent.put_nowait(Counted(samples))
 
 
-def note_activity(item: int | None) -> None:
+def busy_with(item: int) -> contextlib.AbstractContextManager[None]:
     """Lets the parent name the item at which this process crashed or hangs."""
-    if _activity_file is not None:
-        record = _ACTIVITY.pack(_IDLE if item is None else item, time.monotonic())
-        os.pwrite(_activity_file, record, 0)
+    return contextlib.nullcontext() if _activity_file is None else _noting(_activity_file, item)
+
+
+@contextlib.contextmanager
+def _noting(file: int, item: int) -> Iterator[None]:
+    os.pwrite(file, _ACTIVITY.pack(item, time.monotonic()), 0)
+    try:
+        yield
+    finally:
+        os.pwrite(file, _ACTIVITY.pack(_IDLE, time.monotonic()), 0)
 
 
 def read_activity(file: int) -> Activity | None:

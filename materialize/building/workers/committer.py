@@ -3,6 +3,7 @@
 import bisect
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,7 +11,8 @@ from materialize.schema.fields import Schema
 from materialize.schema.samples import Encoded
 from materialize.schema.tree import Unstorable
 from materialize.storage.chunk import write_chunk
-from materialize.storage.table import cursor_of, item_at
+from materialize.storage.records import Record
+from materialize.storage.table import cursor_of, item_at, items_before
 
 COMMIT_SECONDS = 0.5
 _CHUNK_BYTES = 8 << 20
@@ -25,14 +27,14 @@ class Journal(NamedTuple):
 
 
 class Committer:
-    """Takes consecutive samples, from the cursor `first` on.
+    """Takes consecutive samples. `record_of(items)` says what they were made from.
 
     A timer commits them, so that finished samples do not wait behind a slow one.
     """
 
-    def __init__(self, journal: Journal, first: int) -> None:
-        self._journal = journal
-        self._first = self._stop = first
+    def __init__(self, journal: Journal, record_of: Callable[[range], Record]) -> None:
+        self._journal, self._record_of = journal, record_of
+        self._first = self._stop = 0
         self._samples: list[Encoded] = []
         self._afters: list[int] = []
         self._schema: Schema | None = None
@@ -48,6 +50,11 @@ class Committer:
     def __exit__(self, *_: object) -> None:
         self._closed.set()
         self._commit()
+
+    def start_at(self, cursor: int) -> None:
+        with self._lock:
+            self._commit()
+            self._first = self._stop = cursor
 
     def add(self, sample: Encoded, after: int, opens_stream: bool) -> None:
         """`after` is the cursor that follows the sample."""
@@ -105,6 +112,7 @@ class Committer:
         schema = self._schema if count else None
         cursors = [self._first, *self._afters[:count]]
         samples = self._samples[:count]
-        write_chunk(*self._journal, schema, samples, cursors, self._opens_stream, stop)
+        record = self._record_of(range(item_at(self._first), items_before(stop)))
+        write_chunk(*self._journal, schema, samples, cursors, self._opens_stream, stop, record)
         self._first, self._committed = stop, time.monotonic()
         del self._samples[:count], self._afters[:count]

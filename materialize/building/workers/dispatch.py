@@ -40,7 +40,7 @@ class Dispatch:
         count = self._worker_count(position)
         payload = self._payload(count)
         rehearsal = Rehearsal(producer, payload or b"", self._stop)
-        skips = Skips(self._allowance, producer, collector, rehearsal.check_failure)
+        skips = Skips(self._allowance, producer, rehearsal.check_failure)
         if payload is None:
             suspect = watch_first_sample(producer, position)
             return Drawn(draw_here(producer, collector, skips, self._stop), suspect)

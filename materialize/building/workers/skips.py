@@ -3,14 +3,14 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from materialize.building.assembly.collector import Collector
-from materialize.building.notes import Note, NoteLog
 from materialize.building.workers.drawing import Producer
 from materialize.building.workers.process import with_cause
 from materialize.building.workers.tasks import Failure
 from materialize.errors import SourceError
 from materialize.sources.open_source import WORK_IS_KEPT
+from materialize.storage.chunk import write_chunk
 from materialize.storage.records import Skip
+from materialize.storage.table import cursor_of
 from materialize.text import valid_unicode
 
 _ERROR_LENGTH = 500
@@ -28,28 +28,31 @@ class Skips:
         self,
         allowance: Allowance,
         producer: Producer,
-        collector: Collector,
         examine: Callable[[Failure], None],
     ) -> None:
         """`examine` raises if the worker is to blame for a failure, and not its item."""
         self._limit, self._ids = allowance.limit, {skip.id for skip in allowance.earlier}
-        self._source, self._log = producer.source, NoteLog(*producer.journal)
-        self._collector, self._examine = collector, examine
+        self._producer, self._source, self._examine = producer, producer.source, examine
         self._kinds_examined: set[str] = set()
 
     def absorb(self, failure: Failure) -> bool:
-        """Leaves the failed item out, if that is allowed."""
+        """Leaves the failed item out, if that is allowed: it commits a chunk with no samples."""
         if failure.item is None or not _is_skippable(failure):
             return False
-        name = self._source.adapter.id_of(failure.item)
-        if name not in self._ids:
+        item, name = failure.item, self._source.adapter.id_of(failure.item)
+        # A window meets the same input on every pass.
+        is_new = name not in self._ids
+        if is_new:
             if len(self._ids) >= self._limit:
                 return False
             self._examine_once(failure)
             self._ids.add(name)
+        record = failure.record or self._producer.record_of_failure(item, is_unseen=True)
+        if is_new:
             text = valid_unicode(self._what_happened(failure)[:_ERROR_LENGTH])
-            self._log.add(Note(skipped=(Skip(failure.item, name, text),)))
-        self._collector.pass_over(failure.item)
+            record.skipped.append(Skip(item, name, text))
+        cursors = [cursor_of(item), cursor_of(item + 1)]
+        write_chunk(*self._producer.journal, None, [], cursors, record=record)
         return True
 
     def _examine_once(self, failure: Failure) -> None:

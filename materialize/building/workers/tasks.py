@@ -12,6 +12,7 @@ from materialize.building.workers.drawing import Producer
 from materialize.errors import MaterializeError
 from materialize.keys.scope import ReadScope
 from materialize.sources.shipping import load_recipe
+from materialize.storage.records import Record
 
 
 class Job(NamedTuple):
@@ -43,6 +44,8 @@ class Failure(NamedTuple):
     # The item that was being drawn, if any was.
     item: int | None = None
     kind: Literal["raised", "died", "timed out"] = "raised"
+    # What the item was being made from, unless its worker could not say.
+    record: Record | None = None
 
 
 class Outcome(NamedTuple):
@@ -73,7 +76,7 @@ def producer_of(job: Job, restart: bool = False) -> Producer:
 def close_producer() -> None:
     """Lets a generator that is under way run its `finally` blocks."""
     while _producers:
-        _producers.popitem()[1].source.close()
+        _producers.popitem()[1].close()
 
 
 def _has_rehearsed(job: Job, task: Task) -> bool:
@@ -101,8 +104,9 @@ def run_task(job: Job, task: Task) -> Outcome:
             return Outcome(task, 0, 0, Failure(error, trace_of_cause(error)))
         started, failure = time.monotonic(), None
         try:
-            producer.draw(task.items, enough=lambda _: time.monotonic() - started > task.seconds)
+            producer.draw([task.items], enough=lambda _: time.monotonic() - started > task.seconds)
         except (MaterializeError, OSError) as error:
-            failure = Failure(error, trace_of_cause(error), producer.next_item)
+            item, trace = producer.next_item, trace_of_cause(error)
+            failure = Failure(error, trace, item, record=producer.record_of_failure(item))
         drawn = producer.next_item - task.items.start
         return Outcome(task, drawn, time.monotonic() - started, failure)

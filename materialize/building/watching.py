@@ -1,0 +1,187 @@
+"""A running copy of a source, and the record of what it makes each item from.
+
+Every copy is watched, whether it draws for the cache or for a check. A source may keep what it has
+read, as under `functools.cache`, so a read counts for what this process draws afterwards too.
+"""
+
+import contextlib
+import functools
+import itertools
+import os
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
+
+from materialize.building.inputs import ListedFiles, names_for, names_in, paths_in
+from materialize.building.workers.child import busy_with
+from materialize.keys.reads import Watcher
+from materialize.keys.scope import ReadScope
+from materialize.schema.samples import Encoded
+from materialize.sources.for_each import ForEach
+from materialize.sources.open_source import OpenSource, prepare_process
+from materialize.sources.recipe import Recipe
+from materialize.storage.records import Record, add_reads
+
+# Every chunk repeats this many of its process's first reads, such as a model's weights, so that
+# it does not rely on the chunk in which they were made.
+_REPEATED_READS = 64
+_Result = TypeVar("_Result")
+_Copy = TypeVar("_Copy", bound="Copy")
+
+
+@dataclass
+class _ProcessReads:
+    """What all copies of one build's source have read in this process."""
+
+    # Read by a check, or as a copy started. The next item that is stored takes these along.
+    unclaimed: Record = field(default_factory=Record)
+    first: dict[str, str] = field(default_factory=dict)
+    # The latest input's own file that goes by each name, with its hash.
+    by_name: dict[str, tuple[str, str]] = field(default_factory=dict)
+
+
+@functools.lru_cache(maxsize=4)
+def _process_reads(scope: ReadScope) -> _ProcessReads:
+    """Each build has a scope of its own."""
+    return _ProcessReads()
+
+
+class Reads:
+    """Sorts the files that one copy reads into the records of its items."""
+
+    def __init__(self, scope: ReadScope) -> None:
+        self._scope, self._process = scope, _process_reads(scope)
+        self._watcher = Watcher(scope)
+        self._input: tuple[ForEach, int] | None = None
+        # Both by item, until it is committed. A timer commits too, from a thread of its own.
+        self._records: dict[int, Record] = {}
+        self._listed: dict[int, ListedFiles] = {}
+        self._lock = threading.Lock()
+
+    def watching(self) -> contextlib.AbstractContextManager[None]:
+        return self._watcher.watching()
+
+    def begin_input(self, source: ForEach, item: int, *, is_unseen: bool = False) -> None:
+        """Watches afresh: a file may be one input's own, and be read for others too.
+
+        An input whose draw `is_unseen` counts as having read every file that it names.
+        """
+        position, scope = item % len(source.inputs), self._scope
+        if is_unseen:
+            scope = replace(scope, presumed=(*scope.presumed, *paths_in(source, position)))
+        self._watcher, self._input = Watcher(scope), (source, position)
+        record, by_name = Record(), self._process.by_name
+        if by_name:
+            record.input_reads.update(by_name[n] for n in by_name.keys() & names_in(*self._input))
+        listed = ListedFiles(source, position, scope.started_ns)
+        with self._lock:
+            self._records[item], self._listed[item] = record, listed
+
+    def take(self) -> None:
+        """Hashes the files that were opened since the last call."""
+        if news := self._watcher.take():
+            own = self._own_among(news)
+            self._process.unclaimed.add(Record(reads=news, input_reads=own))
+
+    def claim(self, item: int) -> None:
+        """Puts all that was read since the last call in the record of an item."""
+        process = self._process
+        news = process.unclaimed
+        if not news.reads and not news.input_reads:
+            return
+        process.unclaimed = Record()
+        for file, entry in news.input_reads.items():
+            process.by_name.update(dict.fromkeys(names_for(file), (file, entry)))
+        room = _REPEATED_READS - len(process.first)
+        with self._lock:
+            self._records.setdefault(item, Record()).add(news)
+            known = {name: news.reads[name] for name in news.reads.keys() & process.first.keys()}
+            unknown = (read for read in news.reads.items() if read[0] not in known)
+            add_reads(process.first, known | dict(itertools.islice(unknown, room)))
+
+    def record_of(self, items: range) -> Record:
+        """For a chunk with these items. It forgets all but the last, which may not have ended."""
+        with self._lock:
+            record = Record(reads=dict(self._process.first))
+            for item in [item for item in self._records if item in items]:
+                record.add(self._records[item])
+                if listed := self._listed.get(item):
+                    record.add(listed.record())
+            for item in [item for item in self._records if item < items.stop - 1]:
+                del self._records[item]
+                self._listed.pop(item, None)
+        return record
+
+    def _own_among(self, news: dict[str, str]) -> dict[str, str]:
+        """Removes the current input's own files. Returns those that `files=` does not cover."""
+        if self._input is None:
+            return {}
+        source, position = self._input
+        names = names_in(source, position)
+        listed = tuple(_as_folder(path) for path in source.files[position])
+        own = {}
+        for name in list(news):
+            if _as_folder(self._scope.path_of(name)).startswith(listed):
+                del news[name]
+            elif not names.isdisjoint(names_for(name)):
+                own[name] = news.pop(name)
+        return own
+
+
+def _as_folder(path: str) -> str:
+    return os.path.join(os.path.abspath(path), "")
+
+
+class Copy:
+    """One running copy of a source. Close it, or use it in a `with` block."""
+
+    def __init__(self, recipe: Recipe, scope: ReadScope, *, prepares: bool) -> None:
+        """One that `prepares` first runs the user's `worker_setup`."""
+        self.scope, self.reads = scope, Reads(scope)
+        with self.reads.watching():
+            if prepares:
+                prepare_process(recipe)
+            self.source = OpenSource(recipe)
+        self.reads.take()
+
+    def __enter__(self: _Copy) -> _Copy:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self.source.close()
+
+    def samples(self, item: int) -> list[Encoded]:
+        """Draws an item whole."""
+        self._begin(item)
+        return self._watched(item, lambda: list(self.source.each_sample(item)))
+
+    def each_sample(self, item: int) -> Iterator[Encoded]:
+        """Yields an input's samples as they are made."""
+        self._begin(item)
+        samples = self.source.each_sample(item)
+        while sample := self._watched(item, lambda: next(samples, None)):
+            yield sample
+
+    def peek(self, item: int) -> Encoded | None:
+        """An item's first sample. The next draw of that item goes on from here."""
+        self._begin(item)
+        return self._watched(item, lambda: self.source.peek(item))
+
+    def _begin(self, item: int) -> None:
+        if self.source.adapter.lazy and not self.source.holds(item):
+            self.reads.begin_input(self.source.recipe.source, item)
+
+    def _watched(self, item: int, run: Callable[[], _Result]) -> _Result:
+        """Runs the source, noting what it is busy with and which files it reads."""
+        try:
+            with busy_with(item), self.reads.watching():
+                result = run()
+        except Exception:
+            self.reads.take()
+            raise
+        self.reads.take()
+        return result
