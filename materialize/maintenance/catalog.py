@@ -24,7 +24,7 @@ from materialize.storage.folder import (
 )
 from materialize.storage.locks import is_pinned
 from materialize.storage.manifest import MANIFEST, Manifest, read_manifest
-from materialize.storage.packed import PackedStore
+from materialize.storage.packed import laid_out
 from materialize.storage.packs import PACKS, REST
 from materialize.storage.verify import wrong_sizes
 
@@ -122,7 +122,7 @@ def _entry(path: Path) -> Iterator[Entry]:
 
 
 def _inspect(folder: Folder) -> tuple[State, int | None, Manifest | None]:
-    store = PackedStore(folder) if _is_in_packs(folder.path) else folder
+    store = laid_out(folder)
     if manifest := read_manifest(store):
         if (folder.path / DAMAGE_NOTE).exists() or wrong_sizes(store, manifest.shards):
             return "damaged", manifest.count, manifest

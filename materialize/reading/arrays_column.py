@@ -22,15 +22,9 @@ _STEP_ROWS = 4096
 
 
 def field_number(schema: Schema, name: Any) -> int:
-    """Finds one field by its top-level key or position, or by its dotted name."""
-    paths, names = schema.tree.paths(), schema.tree.names()
-    name = int(name) if isinstance(name, np.integer) else name
-    if isinstance(name, str | int) and not isinstance(name, bool):
-        if (name,) in paths:
-            return paths.index((name,))
-        if name in names:
-            return names.index(str(name))
-    raise UsageError(f"There is no field {name!r}. Name one of {names}.")
+    for position in schema.tree.positions(name):
+        return position
+    raise UsageError(f"There is no field {name!r}. Name one of {schema.tree.names()}.")
 
 
 def refuse_as_label(schema: Schema, name: Any, option: str) -> None:

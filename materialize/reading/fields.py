@@ -11,10 +11,8 @@ from materialize.limits import whole_number
 from materialize.sampling.options import PadValue, ReadOptions
 from materialize.schema.fields import Field, Schema
 from materialize.schema.samples import Spec
-from materialize.schema.tree import Key, Tree, Unstorable, field_name
+from materialize.schema.tree import Key, Part, Path, Tree, Unstorable, field_name
 from materialize.storage.table import Columns
-
-Path = tuple[Key, ...]
 
 
 class Padding(NamedTuple):
@@ -72,36 +70,16 @@ def _is_plain(field: Field) -> bool:
     return bool(field.row_bytes) or not field.shape
 
 
-class _Part(NamedTuple):
-    """A field of a sample, or a group of them."""
-
-    path: Path
-    tree: Tree
-
-
-def _find(sample: Tree, name: Any) -> _Part:
-    """Finds a top-level key, or a part by its dotted name. The shallowest match wins."""
-    waiting = [_Part((), sample)]
-    while waiting:
-        part = waiting.pop(0)
-        has_name = bool(part.path) or part.tree.kind == "field"
-        if part.path == (name,) or (has_name and field_name(part.path) == name):
-            return part
-        for key, child in zip(part.tree.keys, part.tree.children, strict=True):
-            waiting.append(_Part((*part.path, key), child))
-    raise UsageError(f"There is no field {name!r}. The fields are {sample.names()}.")
-
-
 def _choose(sample: Tree, fields: Any) -> tuple[Tree, list[Path]]:
     """The structure that `fields=` asks for, and the path of each of its fields in a sample."""
     if not isinstance(fields, tuple | list):
-        parts = [_find(sample, fields)]
+        parts = [sample.part(fields)]
         tree = parts[0].tree
     elif isinstance(fields, list) and sample.kind == "dict":
-        parts = list(dict.fromkeys(_find(sample, name) for name in fields))
+        parts = list(dict.fromkeys(sample.part(name) for name in fields))
         tree = Tree("dict", _dict_keys(parts), tuple(part.tree for part in parts))
     else:
-        parts = [_find(sample, name) for name in fields]
+        parts = [sample.part(name) for name in fields]
         tree = Tree("tuple", tuple(range(len(parts))), tuple(part.tree for part in parts))
     paths = [(*part.path, *rest) for part in parts for rest in part.tree.paths()]
     if not paths:
@@ -109,7 +87,7 @@ def _choose(sample: Tree, fields: Any) -> tuple[Tree, list[Path]]:
     return tree, paths
 
 
-def _dict_keys(parts: list[_Part]) -> tuple[Key, ...]:
+def _dict_keys(parts: list[Part]) -> tuple[Key, ...]:
     keys = [path[0] if len(path) == 1 else field_name(path) for path, _ in parts]
     # TensorFlow sorts a dict's keys, so they must be of one type.
     are_mixed = len(set(map(type, keys))) > 1
@@ -122,26 +100,26 @@ def _paddings(
     """How to pad each served field that needs it."""
     fields = dict(zip(schema.tree.paths(), schema.fields, strict=True))
     if isinstance(pad_value, Mapping):
-        values = {_find(schema.tree, name).path: value for name, value in pad_value.items()}
+        values = {schema.tree.part(name).path: value for name, value in pad_value.items()}
     else:
         values = dict.fromkeys(fields, pad_value)
     paddings = {}
-    for name, shape in _shapes_by_name(pad_to, served).items():
-        path = _find(schema.tree, name).path
+    for path, shape in _shapes_by_path(schema.tree, pad_to, served).items():
+        name = path[0] if len(path) == 1 else field_name(path)
         sizes = _checked_shape(name, shape, fields.get(path))
         if path in served and sizes != fields[path].shape:
             paddings[path] = Padding(sizes, _filler(name, fields[path].dtype, values.get(path, 0)))
     return paddings
 
 
-def _shapes_by_name(pad_to: Any, served: list[Path]) -> Mapping[Any, Any]:
+def _shapes_by_path(tree: Tree, pad_to: Any, served: list[Path]) -> dict[Path, Any]:
     if pad_to is None:
         return {}
     if isinstance(pad_to, Mapping):
-        return pad_to
+        return {tree.part(name).path: shape for name, shape in pad_to.items()}
     if len(served) > 1:
         raise UsageError(f"Say which field to pad: pad_to={{name: {tuple(pad_to)}}}.")
-    return {field_name(served[0]): pad_to}
+    return {served[0]: pad_to}
 
 
 def _checked_shape(name: Any, shape: Any, field: Field | None) -> tuple[int, ...]:

@@ -1,5 +1,6 @@
 """The dtype and shape of each field, and how they widen as samples arrive."""
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import Annotated, Any, cast
@@ -162,17 +163,23 @@ class Schema(msgspec.Struct, frozen=True):
 
 
 def codec_of_each_field(tree: Tree, codecs: Mapping[str, str]) -> list[str]:
-    """Finds each field by its dotted name, or else by its top-level key. "" is no codec."""
-    top_level = {str(path[0]): at for at, path in enumerate(tree.paths()) if len(path) == 1}
-    positions = top_level | {name: at for at, name in enumerate(tree.names())}
+    """A field without one gets the empty text."""
     chosen = [""] * len(tree.paths())
     for name, codec in codecs.items():
-        if name not in positions:
+        position = _position_for_codec(tree, name)
+        if position is None:
             raise UsageError(
                 f"There is no field {name!r} to give the codec {codec}. "
                 f"The fields are {tree.names()}."
             )
-        if chosen[positions[name]]:
+        if chosen[position]:
             raise UsageError(f"codecs names field {name!r} twice. Give it one codec.")
-        chosen[positions[name]] = codec
+        chosen[position] = codec
     return chosen
+
+
+@functools.lru_cache(1024)
+def _position_for_codec(tree: Tree, name: str) -> int | None:
+    # Manifests and keys hold codecs by dotted name, so that is what "a.b" means if it is both.
+    positions = tree.positions(name)
+    return positions[-1] if positions else None

@@ -6,14 +6,16 @@ import numbers
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Literal, cast
+from typing import Any, Literal, NamedTuple, cast
 
 import msgspec
 import numpy as np
 
+from materialize.errors import UsageError
 from materialize.limits import MAX_FIELDS, MAX_NESTING
 
 Key = int | str
+Path = tuple[Key, ...]
 TEXT = (str, bytes, bytearray, os.PathLike)
 _STORED_BY_CONTENT = (dict, tuple, list, str, bytes, np.ndarray)
 
@@ -29,7 +31,7 @@ class Tree(msgspec.Struct, frozen=True, omit_defaults=True):
     children: "tuple[Tree, ...]" = ()
     name: str = ""
 
-    def paths(self) -> list[tuple[Key, ...]]:
+    def paths(self) -> list[Path]:
         """The keys that lead to each field, in the order of `tf.nest.flatten`."""
         if self.kind == "field":
             return [()]
@@ -38,6 +40,34 @@ class Tree(msgspec.Struct, frozen=True, omit_defaults=True):
 
     def names(self) -> list[str]:
         return [field_name(path) for path in self.paths()]
+
+    def parts_named(self, name: Any) -> "list[Part]":
+        """The fields or groups of fields that a user's `name` stands for.
+
+        A name is a top-level key or position, or a dotted name. "a.b" can be both, and then the
+        key comes first.
+        """
+        if isinstance(name, bool) or not isinstance(name, str | numbers.Integral):
+            return []
+        parts = [part for part in self._parts(()) if part.path or part.tree.kind == "field"]
+        by_key = [part for part in parts if [str(key) for key in part.path] == [str(name)]]
+        by_dots = [part for part in parts if field_name(part.path) == str(name)]
+        return list(dict.fromkeys(by_key + by_dots))
+
+    def _parts(self, path: Path) -> "Iterator[Part]":
+        yield Part(path, self)
+        for key, child in zip(self.keys, self.children, strict=True):
+            yield from child._parts((*path, key))
+
+    def part(self, name: Any) -> "Part":
+        for part in self.parts_named(name):
+            return part
+        raise UsageError(f"There is no field {name!r}. The fields are {self.names()}.")
+
+    def positions(self, name: Any) -> list[int]:
+        """Of the single fields among `parts_named`."""
+        paths = self.paths()
+        return [paths.index(path) for path, _ in self.parts_named(name) if path in paths]
 
     def pack(self, values: Iterable[Any]) -> Any:
         """Nests flat values: the inverse of `flatten`."""
@@ -52,6 +82,13 @@ class Tree(msgspec.Struct, frozen=True, omit_defaults=True):
         if self.kind == "namedtuple":
             return _namedtuple(self.name, self.keys)(*items)
         return tuple(items)
+
+
+class Part(NamedTuple):
+    """A field of a sample, or a group of them."""
+
+    path: Path
+    tree: Tree
 
 
 FIELD = Tree("field")
@@ -70,7 +107,7 @@ def _unpickled(name: str, keys: tuple[str, ...], values: tuple[Any, ...]) -> Any
     return _namedtuple(name, keys)(*values)
 
 
-def field_name(path: tuple[Key, ...]) -> str:
+def field_name(path: Path) -> str:
     """Joins keys with dots, escaping what HDF5 or the dots would misread."""
     parts = (re.sub(r"[%./\0]", lambda c: f"%{ord(c[0]):02X}", str(key)) or "%" for key in path)
     return ".".join(parts) or "value"

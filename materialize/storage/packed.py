@@ -1,10 +1,11 @@
-"""Shows a cache that is stored in packs as the files that it was cut from."""
+"""The packed layout, over any store: it shows a cache as the files that it was cut from."""
 
 import bisect
 import collections
 import contextlib
 import functools
 import io
+import os
 import re
 from collections.abc import Callable, Mapping
 from typing import IO, Any, NamedTuple
@@ -25,7 +26,7 @@ from materialize.storage.packs import (
     flaw_in,
     values_in,
 )
-from materialize.storage.stores import LazySizes, ObjectStore, in_threads
+from materialize.storage.stores import LazySizes, LocalStore, Store, in_threads
 
 # The fields of a sample share a pack, and a reader takes them in turn.
 _REMEMBERED_PACKS = 3
@@ -37,14 +38,14 @@ class DamagedObjectError(CorruptCacheError):
 
 
 class PackedStore:
-    """A bucket, or a folder that mirrors one. Its shards may be packed or whole.
+    """A cache's own files, out of the `objects` that hold them packed or whole.
 
     It goes by the manifest that was last read or written through it.
     """
 
     is_local = False
 
-    def __init__(self, objects: ObjectStore) -> None:
+    def __init__(self, objects: Store) -> None:
         self.objects, self.url, self.identity = objects, objects.url, objects.identity
         self.packs = objects.subfolder(PACKS)
         # Shards that were sent as packs, for the next manifest to list.
@@ -96,7 +97,14 @@ class PackedStore:
             return self.objects.open(name)
         fetch_rest = functools.partial(self.fetch_rest, shard, packing, name)
         fetch_pack = functools.partial(self._recent_pack, shard, packing)
-        return io.BufferedReader(PackedFile(packing, name, size, fetch_rest, fetch_pack), 1)
+        return io.BufferedReader(_PackedFile(packing, name, size, fetch_rest, fetch_pack), 1)
+
+    def read(self, name: str) -> bytes:
+        with self.open(name) as file:
+            return file.read()
+
+    def subfolder(self, name: str) -> Store:
+        return self.objects.subfolder(name)
 
     def fetch_rest(self, shard: Block, packing: Packing | None, file: str) -> bytes:
         """The bytes of a file that no pack alone holds. Only their number is checked."""
@@ -158,10 +166,10 @@ class PackedStore:
     def remove_unlisted(self) -> None:
         """Deletes the objects of replaced shards, and of uploads that were given up."""
         unlisted = self.objects.sizes().keys() - self.listed.object_names()
-        ours = [name for name in unlisted if is_shard_object(name)]
+        ours = [name for name in unlisted if _is_shard_object(name)]
         list(in_threads(self.objects.remove, ours))
         unlisted = self.packs.sizes().keys() - self.listed.pack_names()
-        ours = [name for name in unlisted if is_pack_object(name)]
+        ours = [name for name in unlisted if _is_pack_object(name)]
         list(in_threads(self.packs.remove, ours))
 
     def _read_manifest(self) -> bytes:
@@ -174,12 +182,22 @@ class PackedStore:
         return text
 
 
-def is_shard_object(name: str) -> bool:
+def laid_out(objects: Store) -> Store:
+    """A place that has a folder of packs mirrors a bucket, however it came by its objects."""
+    if isinstance(objects, LocalStore):
+        # A listing would look up the size of every file.
+        has_packs = os.path.isdir(objects.path / PACKS)
+    else:
+        has_packs = PACKS in objects.sizes()
+    return PackedStore(objects) if has_packs else objects
+
+
+def _is_shard_object(name: str) -> bool:
     """Whether an object beside the manifest is ours, and of no use unless that lists it."""
     return is_leftover(name.removesuffix(REST))
 
 
-def is_pack_object(name: str) -> bool:
+def _is_pack_object(name: str) -> bool:
     """The same, in the folder of packs."""
     return bool(re.fullmatch(PACK_FILE, name)) or is_leftover(name)
 
@@ -199,7 +217,7 @@ class Extent(NamedTuple):
     offset: int = 0
 
 
-def extents_of(packing: Packing | None, file: str, size: int) -> list[Extent]:
+def _extents_of(packing: Packing | None, file: str, size: int) -> list[Extent]:
     """All of a file, in order."""
     if packing is None:
         return [Extent(0, size)]
@@ -215,10 +233,10 @@ def extents_of(packing: Packing | None, file: str, size: int) -> list[Extent]:
 
 
 def rest_of(packing: Packing, file: str, size: int) -> list[Extent]:
-    return [extent for extent in extents_of(packing, file, size) if extent.field is None]
+    return [extent for extent in _extents_of(packing, file, size) if extent.field is None]
 
 
-class PackedFile(io.RawIOBase):
+class _PackedFile(io.RawIOBase):
     """It fetches only the objects that a read touches."""
 
     def __init__(
@@ -229,7 +247,7 @@ class PackedFile(io.RawIOBase):
         fetch_rest: Callable[[], bytes],
         fetch_pack: Callable[[int], bytes],
     ) -> None:
-        self._extents = extents_of(packing, name, size)
+        self._extents = _extents_of(packing, name, size)
         self._strips = packing.strips if packing else ()
         self._size, self._position = size, 0
         self._fetch_rest, self._fetch_pack = fetch_rest, fetch_pack

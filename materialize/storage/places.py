@@ -15,8 +15,7 @@ import platformdirs
 from materialize.errors import UsageError
 from materialize.storage.folder import Folder
 from materialize.storage.manifest import MANIFEST
-from materialize.storage.packed import PackedStore
-from materialize.storage.packs import PACKS
+from materialize.storage.packed import PackedStore, laid_out
 from materialize.storage.stores import (
     FsspecStore,
     LocalStore,
@@ -39,7 +38,9 @@ def open_store(path: PathLike, *, for_copy: bool = False) -> Store:
         # TensorFlow reads Google's store itself, with no driver to install.
         if url.startswith(("gs://", "gcs://")):
             return PackedStore(TensorFlowStore("gs://" + url.split("://", 1)[1]))
-        return FsspecStore(url) if for_copy and url[:4] != "ram:" else TensorFlowStore(url)
+        return (
+            laid_out(FsspecStore(url)) if for_copy and url[:4] != "ram:" else TensorFlowStore(url)
+        )
     if text.startswith(("gs:/", "s3:/", "ram:/")):
         raise UsageError(
             f"{text!r} looks like a URL that lost a slash, as it does in pathlib. "
@@ -49,9 +50,7 @@ def open_store(path: PathLike, *, for_copy: bool = False) -> Store:
     if not for_copy:
         _check_utf8(str(folder))
     _check_could_be_folder(folder)
-    # A bucket that is mounted, or that another tool has copied.
-    is_mirror = os.path.isdir(folder / PACKS)
-    return PackedStore(LocalStore(folder)) if is_mirror else LocalStore(folder)
+    return laid_out(LocalStore(folder))
 
 
 def _absolute(text: str) -> Path:

@@ -1,6 +1,7 @@
 """Stores of bytes: a local folder, one of TensorFlow's file systems, or one of fsspec's.
 
-A store knows nothing of caches. `places.py` opens the one that a path names.
+A store knows nothing of caches. `packed.py` lays one out over any store, and `places.py` opens the
+store that a path names.
 """
 
 import collections
@@ -19,7 +20,7 @@ from materialize.storage.files import COPY_BYTES, is_gone, replacing, temporary_
 
 
 class Store(Protocol):
-    """A flat folder. Every failure is an `OSError`."""
+    """A folder of named bytes. Every failure is an `OSError`."""
 
     url: str
     # Whether its files lie whole in a folder of this machine, where they can be mapped and locked.
@@ -37,18 +38,15 @@ class Store(Protocol):
 
     def open(self, name: str) -> contextlib.AbstractContextManager[IO[bytes]]: ...
 
+    def read(self, name: str) -> bytes:
+        """A whole file, in one request."""
+
     def put(self, name: str, content: IO[bytes]) -> None:
-        """Writes a file, which appears whole or not at all."""
+        """Writes a file, which appears whole or not at all. Threads may do so side by side."""
 
     def remove(self, name: str) -> None: ...
 
-
-class ObjectStore(Store, Protocol):
-    """A store that can hold packs, which are read whole and lie in a folder of their own."""
-
-    def read(self, name: str) -> bytes: ...
-
-    def subfolder(self, name: str) -> "ObjectStore": ...
+    def subfolder(self, name: str) -> "Store": ...
 
 
 class LazySizes(Mapping[str, int]):
@@ -173,7 +171,6 @@ class TensorFlowStore:
             yield file
 
     def read(self, name: str) -> bytes:
-        """A whole object, in one request."""
         from tensorflow.python.lib.io._pywrap_file_io import BufferedInputStream
 
         with self._gfile():
@@ -203,6 +200,10 @@ class TensorFlowStore:
     def remove(self, name: str) -> None:
         with self._gfile() as gfile:
             gfile.remove(f"{self.url}/{name}")
+
+
+# fsspec shares a file system among all its users in a process, and that has one transaction.
+_one_transaction = threading.Lock()
 
 
 class FsspecStore:
@@ -241,6 +242,13 @@ class FsspecStore:
         with self._errors(), self._files.open(f"{self._root}/{name}", "rb") as file:
             yield file
 
+    def read(self, name: str) -> bytes:
+        with self._errors():
+            return bytes(self._files.cat_file(f"{self._root}/{name}"))
+
+    def subfolder(self, name: str) -> "FsspecStore":
+        return FsspecStore(f"{self.url}/{name}")
+
     def put(self, name: str, content: IO[bytes]) -> None:
         # A path from the root has real folders. In a bucket, this could make the bucket itself.
         if self._root.startswith("/"):
@@ -249,6 +257,7 @@ class FsspecStore:
         # Closing a file commits what it has, even after an error; a transaction does not.
         with (
             self._errors(),
+            _one_transaction,
             self._files.transaction,
             self._files.open(f"{self._root}/{name}", "wb") as file,
         ):

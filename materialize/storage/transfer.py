@@ -29,7 +29,7 @@ from materialize.storage.packs import (
 )
 from materialize.storage.places import empty, remove_if_empty, staging_folder
 from materialize.storage.publish import publish
-from materialize.storage.stores import LocalStore, ObjectStore, Store, in_threads
+from materialize.storage.stores import LocalStore, Store, in_threads
 from materialize.storage.table import Columns, Table
 from materialize.storage.verify import damage_error
 
@@ -175,7 +175,7 @@ def deliver(manifest: Manifest, folder: Folder, store: Store) -> None:
 
 
 class _Object(NamedTuple):
-    store: ObjectStore
+    store: Store
     name: str
     content: bytes
     is_present: bool
