@@ -13,8 +13,8 @@ from benchmarks.live import endless_rate
 from benchmarks.measure import in_new_process, read_into_page_cache
 from benchmarks.report import spread, table
 from materialize import build, follow, stream
+from materialize.building import drawing
 from materialize.building.assembly import merger
-from materialize.building.workers import committer
 from materialize.storage.folder import STATUS, Folder
 from materialize.storage.status import read_status
 
@@ -63,7 +63,7 @@ def pausing(folder: Folder, stops: list[int], rows: list[list[str]]) -> Iterator
 
 def piling_up(path: str, stops: list[int]) -> list[list[str]]:
     """A day of slow samples in minutes: each is a file, and merges come as much sooner."""
-    committer._CHUNK_ROWS, merger.MERGE_SECONDS = 1, 0
+    drawing._CHUNK_ROWS, merger.MERGE_SECONDS = 1, 0
     rows: list[list[str]] = []
     source = pausing(Folder(Path(path)), stops, rows)
     build(source, stops[-1] + 1, path, version="1", progress=False)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import msgspec
 
-from materialize.building.checks.spot_check import spot_checked
+from materialize.building.checks.remaking import spot_checked
 from materialize.building.planning.plan import Hit, Refusal, Work, decide, needs_other_codecs
 from materialize.building.planning.survey import survey
 from materialize.building.recoding import recode
@@ -23,12 +23,12 @@ from materialize.building.run import Run
 from materialize.building.shares import with_share
 from materialize.building.stopping import check_stop
 from materialize.errors import CorruptCacheError, each_warning_once
+from materialize.storage.assembly import assembled
 from materialize.storage.files import NotWritableError
 from materialize.storage.folder import Folder
 from materialize.storage.manifest import MANIFEST, Manifest
 from materialize.storage.places import open_store
 from materialize.storage.publish import begin, publish, tidy
-from materialize.storage.rewrite import rewritten
 from materialize.storage.stores import Store
 from materialize.storage.transfer import deliver, send_shards, workspace
 
@@ -106,7 +106,7 @@ def _build(request: Request, folder: Folder, work: Work, stop: threading.Event) 
         with request.running():
             run.suspect.warn_if_unseeded()
     if needs_other_codecs(request, cache):
-        cache = rewritten(cache, folder, folder, cache.format, request.recipe.codecs)
+        cache = assembled(cache, cache.shard_spans(folder), folder, request.recipe.codecs)
         publish(folder, cache)
     return cache
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from materialize.building.planning.plan import Hit, Work
-from materialize.building.planning.staleness import describe
+from materialize.building.planning.survey import describe
 from materialize.building.planning.updates import inputs_made, list_inputs
 from materialize.building.request import Request
 from materialize.errors import warn

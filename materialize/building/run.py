@@ -5,20 +5,16 @@ import threading
 from dataclasses import replace
 from types import TracebackType
 
-from materialize.building.advice import Advice
-from materialize.building.assembly.assembler import Assembler
-from materialize.building.assembly.collector import Collector
-from materialize.building.assembly.limits import Limits, limits_of, with_source
+from materialize.building.assembly.assembler import Assembler, Collector
+from materialize.building.assembly.order import Limits, limits_of, with_source
 from materialize.building.assembly.recovery import ChunkFinder, recover
-from materialize.building.checks.unseeded import SuspectSample
-from materialize.building.heartbeat import Heartbeat
+from materialize.building.checks.remaking import SuspectSample
+from materialize.building.drawing import Journal, Producer
 from materialize.building.planning.plan import Work
-from materialize.building.progress import Progress
+from materialize.building.progress import Advice, Progress
 from materialize.building.reports import list_skips
 from materialize.building.request import Request, refuse_for_ordered_source
 from materialize.building.shares import samples_for_last_part
-from materialize.building.workers.committer import Journal
-from materialize.building.workers.drawing import Producer
 from materialize.building.workers.skips import Allowance
 from materialize.errors import SourceError
 from materialize.limits import MAX_SAMPLES
@@ -26,6 +22,7 @@ from materialize.sources.open_source import OpenSource
 from materialize.storage.folder import Folder
 from materialize.storage.manifest import Manifest
 from materialize.storage.records import Part, Skip
+from materialize.storage.status import Heartbeat
 
 
 class Run:
@@ -139,8 +136,8 @@ class Run:
 
     def _draw(self) -> None:
         # These import joblib, which takes a tenth of a second that a hit should not pay.
-        from materialize.building.workers.cluster import usable_workers
         from materialize.building.workers.dispatch import Dispatch
+        from materialize.building.workers.pools import usable_workers
 
         producer, skipped = self._open(), self._skipped()
         allowance = Allowance(self._work.skip_limit, skipped)

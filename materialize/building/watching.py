@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from materialize.building.inputs import ListedFiles, names_for, names_in, paths_in
-from materialize.building.workers.child import busy_with
+from materialize.building.process import busy_with
 from materialize.keys.reads import Watcher
 from materialize.keys.scope import ReadScope
 from materialize.schema.samples import Encoded

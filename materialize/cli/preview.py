@@ -15,8 +15,8 @@ from materialize.reading.arrays import ArrayReader
 from materialize.schema.fields import Schema
 from materialize.schema.tree import Unstorable
 from materialize.storage.block import BlockReader, Span
-from materialize.storage.chunk import Chunk, read_chunk
 from materialize.storage.folder import Folder, as_folder
+from materialize.storage.journal import Chunk, read_chunk
 from materialize.storage.manifest import Manifest, read_manifest
 from materialize.storage.stores import Store
 from materialize.storage.table import AFTER

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import click
 
 from materialize.building.builder import carry_out, plan_for
-from materialize.building.checks.spot_check import spot_checked
+from materialize.building.checks.remaking import spot_checked
 from materialize.building.planning.plan import (
     Hit,
     changes_of,
@@ -15,8 +15,7 @@ from materialize.building.planning.plan import (
     has_enough,
     needs_other_codecs,
 )
-from materialize.building.planning.staleness import describe
-from materialize.building.planning.survey import Found, Stored, survey
+from materialize.building.planning.survey import Found, Stored, describe, survey
 from materialize.building.planning.updates import compare
 from materialize.building.reports import warn_if_reused, warn_if_short, warn_of_skips
 from materialize.building.request import Request

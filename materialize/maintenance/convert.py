@@ -11,12 +11,13 @@ from materialize.keys.code import short_hash
 from materialize.keys.key import Key
 from materialize.schema.codecs import lossy_ingredients, parse_codecs
 from materialize.schema.fields import Schema, codec_of_each_field
+from materialize.storage.assembly import assembled
 from materialize.storage.folder import as_folder
 from materialize.storage.history import Held, refuse_other_cache
 from materialize.storage.manifest import Format, Manifest, read_manifest
 from materialize.storage.places import PathLike, open_store, same_place
 from materialize.storage.publish import publish
-from materialize.storage.rewrite import check_changes, rewritten
+from materialize.storage.recoding import check_changes
 from materialize.storage.stores import Store
 from materialize.storage.transfer import deliver, workspace
 
@@ -41,9 +42,10 @@ def convert(
     _planned(origin, target, changes)
     with workspace(target) as folder:
         # Either end may have changed while a builder held the lock.
-        manifest, wanted = _planned(origin, target, changes)
+        manifest, new_codecs = _planned(origin, target, changes)
+        wanted = msgspec.structs.replace(manifest, format=format or manifest.format)
         try:
-            converted = rewritten(manifest, origin, folder, format or manifest.format, wanted)
+            converted = assembled(wanted, manifest.shard_spans(origin), folder, new_codecs)
         except SampleError:
             folder.collect(read_manifest(folder), folder.read_draft())
             raise

@@ -1,30 +1,44 @@
 """Joins the parts of a split build into one cache, by copying their shards."""
 
+import itertools
 import os
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 import msgspec
 
-from materialize.building.assembly.segment import Segment
+from materialize.building.planning.survey import describe
 from materialize.building.reports import warn_of_skips
-from materialize.cache import Cache
+from materialize.cache import Cache, finished_manifest
+from materialize.cache.local_copy import open_for_python
 from materialize.errors import SampleError, SourceError, UsageError, warn
 from materialize.keys.code import short_hash
+from materialize.keys.key import Key
 from materialize.limits import MAX_SAMPLES
-from materialize.maintenance.parts import StoredPart, checked_parts, joined_inputs, joined_reads
 from materialize.schema.fields import Schema
 from materialize.schema.tree import Unstorable
-from materialize.storage.block import Block
-from materialize.storage.folder import Folder
+from materialize.storage.assembly import assembled
 from materialize.storage.history import Held, descended_from, is_later, refuse_other_cache
 from materialize.storage.manifest import MANIFEST, Manifest, readable_manifest
 from materialize.storage.places import PathLike, open_store, same_place
 from materialize.storage.publish import publish
-from materialize.storage.shard import seal
-from materialize.storage.status import Snapshot, listing
+from materialize.storage.records import Inputs, Part, Record, conflicts
+from materialize.storage.segment import Segment
 from materialize.storage.stores import Store
 from materialize.storage.table import cursor_of, item_at
-from materialize.storage.transfer import deliver, send_shards, workspace
+from materialize.storage.transfer import deliver, workspace
+
+_NAMED_PARTS = 20
+
+
+@dataclass(frozen=True)
+class StoredPart:
+    store: Store
+    manifest: Manifest
+    part: Part
+
+    def __str__(self) -> str:
+        return f"{self.part} at {self.store.url}"
 
 
 def merge(parts: Iterable[PathLike], path: PathLike, *, overwrite: bool = False) -> Cache:
@@ -35,7 +49,7 @@ def merge(parts: Iterable[PathLike], path: PathLike, *, overwrite: bool = False)
 
         cache = merge([f"parts/{k}" for k in range(8)], "cache/crops")
     """
-    stored, target = checked_parts(parts), open_store(path)
+    stored, target = _checked_parts(parts), open_store(path)
     if any(same_place(part.store, target) for part in stored):
         raise UsageError(f"{target.url} is one of the parts. Merge into another folder.")
     segments = _wanted_segments(stored)
@@ -45,10 +59,7 @@ def merge(parts: Iterable[PathLike], path: PathLike, *, overwrite: bool = False)
     with workspace(target) as folder:
         # The target may have changed while a builder held the lock.
         merged = _in_place_of(target, Held(merged, spans), stored, overwrite)
-        shards = _copy_shards(segments, merged, folder)
-        merged = msgspec.structs.replace(merged, shards=shards)
-        snapshot = Snapshot(merged.schema, 0, merged.spans(folder))
-        merged = msgspec.structs.replace(merged, listing=listing(snapshot))
+        merged = assembled(merged, spans, folder)
         publish(folder, merged)
         deliver(merged, folder, target)
     n = stored[0].part.n
@@ -82,27 +93,29 @@ def _merged_manifest(stored: Sequence[StoredPart], segments: Sequence[Segment]) 
     count = sum(segment.rows for segment in segments)
     has_all = count == sum(part.manifest.count for part in stored)
     reach = last.reach if has_all else segments[-1].stop
-    inputs = joined_inputs(stored)
-    skipped = (skip for part in stored for skip in part.manifest.skipped)
+    record = _joined_record(stored)
+    record.skipped = [skip for skip in record.skipped if skip.item < item_at(reach)]
+    firsts = [0, *(segment.stop for segment in segments)]
+    shards = (
+        msgspec.structs.replace(one.span.block, rows=one.rows, first=at, stop=one.stop)
+        for at, one in zip(firsts, segments, strict=False)
+    )
     merged = msgspec.structs.replace(
         first,
         schema=_common_schema(stored),
-        shards=tuple(msgspec.structs.replace(s.span.block, rows=s.rows) for s in segments),
+        shards=tuple(shards),
         ended=has_all and last.ended,
         total=_samples_in_one_pass(stored[0].part.length, segments, reach),
         opening=first.opening,
-        reads=joined_reads(stored, lambda manifest: manifest.reads),
-        input_reads=joined_reads(stored, lambda manifest: manifest.input_reads),
-        inputs=inputs,
-        skipped=tuple(skip for skip in skipped if skip.item < item_at(reach)),
+        inputs=_joined_inputs(stored),
         part=None,
         reached=0,
         ancestors=(),
         earlier=(),
         last_update=(),
-    )
+    ).with_record(record)
     # All that, besides the key, decides which sample lies where.
-    deciding = inputs, merged.skipped, merged.reads, merged.input_reads
+    deciding = merged.inputs, merged.skipped, merged.reads, merged.input_reads
     lineage = (
         short_hash(msgspec.json.encode((merged.key, deciding))) if any(deciding) else merged.key
     )
@@ -158,21 +171,102 @@ def _common_schema(stored: Sequence[StoredPart]) -> Schema:
     return schema
 
 
-def _copy_shards(
-    segments: Sequence[Segment], merged: Manifest, folder: Folder
-) -> tuple[Block, ...]:
-    shards: list[Block] = []
-    for segment in segments:
-        first = shards[-1].stop if shards else 0
-        shards.append(_copy_shard(segment, first, merged, folder))
-    return tuple(shards)
+def _checked_parts(paths: Iterable[PathLike]) -> list[StoredPart]:
+    """The parts in their order."""
+    if isinstance(paths, str | os.PathLike) or not isinstance(paths, Iterable):
+        raise UsageError(f"merge takes a list of the parts' folders, got {paths!r}.")
+    parts = sorted(map(_open, paths), key=lambda stored: stored.part.index)
+    if not parts:
+        raise UsageError("merge was given no parts. Check the list of their folders.")
+    for earlier, later in itertools.pairwise(parts):
+        if differences := _differences(parts[0], later):
+            raise UsageError(
+                f"The {later} is of another build than the {parts[0]}:{describe(differences)}\n"
+                "Build every part from the same source, inputs and options."
+            )
+        if later.part.index == earlier.part.index:
+            raise UsageError(
+                f"{later.part} is given twice: at {earlier.store.url} and at {later.store.url}. "
+                "Leave one out."
+            )
+    _refuse_missing(parts)
+    _refuse_gaps(parts)
+    return parts
 
 
-def _copy_shard(segment: Segment, first: int, merged: Manifest, folder: Folder) -> Block:
-    """A shard is written anew only if n cuts it short, or its part has the other format."""
-    assert merged.schema
-    block = segment.span.block
-    if not segment.is_whole_block or block.format != merged.format:
-        return seal(folder.path, merged.format, block.number, merged.schema, [segment.span], first)
-    send_shards(msgspec.structs.replace(merged, shards=(block,)), segment.span.store, folder)
-    return msgspec.structs.replace(block, first=first)
+def _open(path: PathLike) -> StoredPart:
+    store = open_for_python(path)
+    manifest = finished_manifest(store)
+    if manifest.part is None:
+        raise UsageError(
+            f"{store.url} holds a whole cache, not a part. Give only folders that were built "
+            "with part=. To read whole caches as one, use concat()."
+        )
+    return StoredPart(store, manifest, manifest.part)
+
+
+def _differences(one: StoredPart, other: StoredPart) -> list[str]:
+    first, second = one.manifest, other.manifest
+    changes = Key(second.ingredients, second.details).changes_since(
+        first.ingredients, first.details
+    )
+    if one.part.count != other.part.count:
+        changes.append(f"it is one of {other.part.count} parts, not of {one.part.count}")
+    if one.part.n != other.part.n:
+        changes.append(f"it was built for n={other.part.n}, not n={one.part.n}")
+    if (first.inputs and first.inputs.values) != (second.inputs and second.inputs.values):
+        changes.append("its list of inputs differs")
+    if first.count and second.count and first.schema and second.schema:
+        changes += ["its codecs differ"] * (first.schema.codecs != second.schema.codecs)
+    return changes
+
+
+def _refuse_missing(parts: Sequence[StoredPart]) -> None:
+    count = parts[0].part.count
+    present = {stored.part.index for stored in parts}
+    missing = (f"{index}/{count}" for index in range(count) if index not in present)
+    named = list(itertools.islice(missing, _NAMED_PARTS))
+    if named:
+        which = f"part {named[0]} is" if len(named) == 1 else f"parts {', '.join(named)} are"
+        raise UsageError(
+            f"Only {len(parts)} of {count} parts were given: {which} missing. "
+            "Build what is missing, and give every part's folder."
+        )
+
+
+def _refuse_gaps(parts: Sequence[StoredPart]) -> None:
+    """Parts of a source whose length or batches differ between machines do not meet."""
+    for earlier, later in itertools.pairwise(parts):
+        if (earlier.part.stop, earlier.part.length) != (later.part.first, later.part.length):
+            raise UsageError(
+                f"The {later} does not begin where the {earlier} ends. The source's length or "
+                "batch size differed between them. Build them again from the same data."
+            )
+
+
+def _joined_inputs(parts: Sequence[StoredPart]) -> Inputs | None:
+    """Each part has hashed the files of its own share."""
+    files: list[str] = []
+    for stored in parts:
+        if stored.manifest.inputs:
+            files += stored.manifest.inputs.files[stored.part.first : stored.part.stop]
+    inputs = parts[0].manifest.inputs
+    if inputs and len(files) != len(inputs.ids):
+        raise UsageError("The parts do not cover their inputs. Build them again.")
+    return inputs and msgspec.structs.replace(inputs, files=tuple(files))
+
+
+def _joined_record(parts: Sequence[StoredPart]) -> Record:
+    """They must all have read the same content."""
+    joined = Record()
+    for stored in parts:
+        record = stored.manifest.record()
+        differing = conflicts(joined.reads, record.reads)
+        differing += conflicts(joined.input_reads, record.input_reads)
+        if differing:
+            raise UsageError(
+                f"The {stored} read another version of {differing[0]} than an earlier part did. "
+                "Build every part from the same files."
+            )
+        joined.add(record)
+    return joined

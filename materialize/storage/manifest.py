@@ -138,9 +138,12 @@ class Manifest(msgspec.Struct, frozen=True):
             skipped=tuple(sorted(skips.values(), key=lambda skip: skip.item)),
         )
 
+    def shard_spans(self, store: Store) -> list[Span]:
+        """With the samples that a window has replaced."""
+        return [Span(store, shard, 0, shard.rows) for shard in self.shards]
+
     def spans(self, store: Store) -> list[Span]:
-        whole = [Span(store, shard, 0, shard.rows) for shard in self.shards]
-        return cut(whole, self.skip, self.skip + self.count)
+        return cut(self.shard_spans(store), self.skip, self.skip + self.count)
 
     def written_fields(self) -> dict[str, object]:
         fields = msgspec.structs.asdict(self)

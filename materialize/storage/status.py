@@ -10,7 +10,9 @@ row, salt and table offset, and then the name and size of its table and of each 
 """
 
 import base64
+import contextlib
 import os
+import threading
 import time
 from typing import Literal, NamedTuple
 
@@ -28,7 +30,7 @@ State = Literal["running", "stopped", "failed"]
 SPAN_WORDS = 4
 
 
-class Snapshot(NamedTuple):
+class Readable(NamedTuple):
     schema: Schema | None
     first: int
     spans: list[Span]
@@ -38,9 +40,9 @@ def schema_tag(schema: Schema | None) -> str:
     return str(fingerprint(msgspec.json.encode(schema)))
 
 
-def listing(snapshot: Snapshot) -> str:
-    lines = [f"stopped 0 IA== {schema_tag(snapshot.schema)} {snapshot.first}"]
-    for _, block, low, high in snapshot.spans:
+def listing(readable: Readable) -> str:
+    lines = [f"stopped 0 IA== {schema_tag(readable.schema)} {readable.first}"]
+    for _, block, low, high in readable.spans:
         files = (f"{name} {block.files[name].size}" for name in (block.table, *block.fields))
         lines.append(f"{low} {high} {block.salt} {block.table_offset} {' '.join(files)}")
     return " ".join(lines)
@@ -80,13 +82,13 @@ class Builder(NamedTuple):
     is_on_this_host: bool
 
 
-def status_of(key: str, target: int | None, snapshot: Snapshot) -> Status:
-    spans = snapshot.spans
+def status_of(key: str, target: int | None, readable: Readable) -> Status:
+    spans = readable.spans
     oldest = os.path.getmtime(spans[0].url(spans[0].block.table)) if spans else time.time()
     available = sum(span.rows for span in spans)
     size = sample_bytes(spans)
     return Status(
-        key, target, snapshot.schema, snapshot.first, available, oldest, size, listing(snapshot)
+        key, target, readable.schema, readable.first, available, oldest, size, listing(readable)
     )
 
 
@@ -116,7 +118,7 @@ def read_status(folder: Folder) -> Status | None:
         return None
     try:
         return status_of(
-            manifest.key, None, Snapshot(manifest.schema, manifest.replaced, manifest.spans(folder))
+            manifest.key, None, Readable(manifest.schema, manifest.replaced, manifest.spans(folder))
         )
     except FileNotFoundError as error:
         if read_manifest(folder) != manifest:
@@ -130,3 +132,39 @@ def overrule_status(folder: Folder, state: State, message: str) -> None:
         status = read_status(folder)
         if status and status.state == "running":
             write_status(folder, status, state, message)
+
+
+_BEAT_SECONDS = 1
+
+
+class Heartbeat:
+    """Has a thread of its own, since sealing a large shard can hold up the collector's."""
+
+    def __init__(self, folder: Folder, key: str, target: int | None) -> None:
+        self._folder, self._key, self._target = folder, key, target
+        self._status = status_of(key, target, Readable(None, 0, []))
+        self._lock, self._ended = threading.Lock(), threading.Event()
+        self._thread = threading.Thread(target=self._beat, daemon=True)
+
+    def show(self, readable: Readable) -> None:
+        self._status = status_of(self._key, self._target, readable)
+        self._write("running")
+        if self._thread.ident is None:
+            self._thread.start()
+
+    def end(self, state: State, message: str = "") -> None:
+        self._ended.set()
+        if self._thread.ident is not None:
+            self._thread.join()
+        # The disk may be the very thing that failed. Followers then see the beat stop.
+        with contextlib.suppress(OSError):
+            self._write(state, message)
+
+    def _beat(self) -> None:
+        while not self._ended.wait(_BEAT_SECONDS):
+            with contextlib.suppress(OSError):
+                self._write("running")
+
+    def _write(self, state: State, message: str = "") -> None:
+        with self._lock:
+            write_status(self._folder, self._status, state, message)

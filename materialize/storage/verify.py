@@ -6,8 +6,8 @@ from pathlib import Path
 from materialize.errors import CorruptCacheError
 from materialize.schema.fields import Schema
 from materialize.storage.block import REMEDY, Block, BlockReader, RowGroup, Span
-from materialize.storage.chunk import write_chunk
 from materialize.storage.files import checksum
+from materialize.storage.journal import write_chunk
 from materialize.storage.locks import Pin
 from materialize.storage.manifest import Manifest
 from materialize.storage.packed import DamagedObjectError, PackedStore

@@ -7,15 +7,13 @@ import threading
 from typing import Protocol
 
 from materialize.building.builder import ensure
-from materialize.building.checks.rehearsal import LOST_SETTING
+from materialize.building.checks.rehearsal import LOST_SETTING, rehearse_builder
+from materialize.building.process import POLL_SECONDS, Died, Process, count_samples_made
 from materialize.building.request import Request
 from materialize.building.stopping import Stopped, stoppable
-from materialize.building.workers.child import count_samples_made
-from materialize.building.workers.process import POLL_SECONDS, Died, Process
 from materialize.errors import MaterializeWarning, SourceError, warn
 from materialize.sources.kinds import Kind, kind_of
 from materialize.sources.shipping import Unshippable, ship
-from materialize.streaming.rehearsal import rehearse
 
 # How long a builder gets to put its files in order. Killing it loses nothing that is committed.
 _GRACE_SECONDS = 5
@@ -47,7 +45,7 @@ def start(request: Request) -> Background:
         return _InChildProcess(payload, Process())
     with contextlib.ExitStack() as unless_it_builds:
         child = unless_it_builds.enter_context(Process())
-        objection, child_can_build = rehearse(request, child)
+        objection, child_can_build = rehearse_builder(request, child)
         if child_can_build:
             unless_it_builds.pop_all()
             return _InChildProcess(payload, child)

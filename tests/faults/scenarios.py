@@ -84,7 +84,7 @@ def in_parts(folder, **options):
 def slowly(path, **options):
     """Each sample is a chunk of its own, and they are merged at every chance."""
     with (
-        mock.patch("materialize.building.workers.committer._CHUNK_ROWS", 1),
+        mock.patch("materialize.building.drawing._CHUNK_ROWS", 1),
         mock.patch.multiple(merger, MERGE_SECONDS=0, _TIERS=(2, 4)),
     ):
         build(indexed(sample), 8, path, workers=1, progress=False, **options)

@@ -26,7 +26,8 @@ from materialize import (
     load,
     merge,
 )
-from materialize.storage import chunk, envelope, verify
+from materialize.storage import envelope, verify
+from materialize.storage import journal as journals
 from materialize.storage.envelope import FORMAT_VERSION
 from materialize.storage.table import fingerprint
 from tests.codecs.support import ZSTD
@@ -243,7 +244,7 @@ def test_a_forged_journal(originals):
 
 
 def forge_chunk(file, data):
-    content, footer = file.read_bytes(), chunk._FOOTER
+    content, footer = file.read_bytes(), journals._FOOTER
     length, _ = footer.unpack(content[-footer.size :])
     body, header = content[: -footer.size - length], content[-footer.size - length : -footer.size]
     header = json.dumps(mutated(data, json.loads(header))).encode()

@@ -9,7 +9,7 @@ from materialize.building.builder import ensure
 from materialize.building.request import make_request
 from materialize.building.stopping import Stopped
 from materialize.maintenance.convert import convert
-from materialize.storage import rewrite
+from materialize.storage import assembly
 from materialize.storage.folder import Folder
 from materialize.storage.manifest import read_manifest
 from tests.support.helpers import contents, flip, image_and_label, labels
@@ -48,7 +48,7 @@ def test_a_window_stays_a_window_that_can_be_followed(tmp_path):
 
 def test_a_crash_leaves_no_cache_and_a_rerun_finishes(tmp_path, make, monkeypatch):
     make(tmp_path / "a")
-    seal = rewrite.seal
+    seal = assembly.seal
 
     def failing(folder, format, number, *rest):
         if number == 1:
@@ -56,7 +56,7 @@ def test_a_crash_leaves_no_cache_and_a_rerun_finishes(tmp_path, make, monkeypatc
         return seal(folder, format, number, *rest)
 
     with monkeypatch.context() as patch, pytest.raises(OSError, match="disk full"):
-        patch.setattr(rewrite, "seal", failing)
+        patch.setattr(assembly, "seal", failing)
         convert(tmp_path / "a", tmp_path / "b", "hdf5")
     with pytest.raises(CorruptCacheError, match="is missing"):
         load(tmp_path / "b")

@@ -1,30 +1,34 @@
-"""Moves segments from the backlog, through the sequencer, to the sealer."""
+"""Moves segments from the backlog, through the sequencer, to the sealer.
 
-from dataclasses import replace
+While samples are drawn, the collector does that on a thread of its own, which runs none of the
+user's code.
+"""
+
+import threading
+from dataclasses import dataclass, replace
 
 import msgspec
 
-from materialize.building.assembly.backlog import Backlog
-from materialize.building.assembly.checkpoints import Checkpoints
-from materialize.building.assembly.limits import Limits
 from materialize.building.assembly.merger import ChunkMerger
-from materialize.building.assembly.sealer import Sealer
-from materialize.building.assembly.segment import Segment
-from materialize.building.assembly.sequencer import Sequencer
+from materialize.building.assembly.order import Backlog, Limits, Sequencer
+from materialize.building.assembly.recovery import ChunkFinder
+from materialize.building.assembly.sealer import Checkpoints, Sealer
 from materialize.building.checks.repeats import RepeatGuard
-from materialize.building.heartbeat import Heartbeat
 from materialize.building.inputs import own_reads
+from materialize.building.progress import Advice, Progress
 from materialize.building.request import Request
-from materialize.errors import SampleError
+from materialize.errors import SampleError, SourceError
 from materialize.schema.fields import Field, Schema
 from materialize.schema.tree import FIELD
 from materialize.storage.block import cut
 from materialize.storage.folder import Folder
 from materialize.storage.manifest import Manifest
 from materialize.storage.records import Record
-from materialize.storage.status import Snapshot, listing
-from materialize.storage.table import item_at, items_before
+from materialize.storage.segment import Segment
+from materialize.storage.status import Heartbeat, Readable, listing
+from materialize.storage.table import Columns, item_at, items_before
 
+_POLL_SECONDS = 0.1
 _SHARD_BYTES = 2 << 30
 _NO_SAMPLES = Schema(FIELD, (Field("bool", ()),))
 
@@ -36,14 +40,13 @@ class Assembler:
         self, request: Request, folder: Folder, draft: Manifest, heartbeat: Heartbeat
     ) -> None:
         self._folder, self._draft, self.window = folder, draft, request.window
-        first = draft.first
         self.backlog = Backlog()
         # What all the segments that it was given were made from.
         self.record = Record()
         self._source = request.recipe.source
-        self.sequencer = Sequencer(draft, first)
+        self.sequencer = Sequencer(draft)
         shard_bytes = request.options.shard_size or draft.shard_size or _SHARD_BYTES
-        self.sealer = Sealer(folder, draft.format, shard_bytes, self.window, first)
+        self.sealer = Sealer(folder, draft, shard_bytes, self.window)
         self._merger = ChunkMerger(folder.journal, draft.lineage)
         self.guard = RepeatGuard(request.recipe, request.scope, draft.opening)
         self._checkpoints = Checkpoints(folder, heartbeat, draft.target)
@@ -101,7 +104,7 @@ class Assembler:
         """Now and then, puts the samples of many small pending chunks in a few large ones."""
         if replaced := self._merger.merge_if_due():
             self.sealer.relocate(self._merger.spans())
-            self._checkpoints.delete_merged(replaced, self.snapshot())
+            self._checkpoints.delete_merged(replaced, self.readable())
 
     def seal(self) -> None:
         """Seals what is pending, and records the new state."""
@@ -119,20 +122,20 @@ class Assembler:
             return
         self._drop_replaced_shards()
         is_full_window = self.window is not None and self.sequencer.count >= self.window
-        self._checkpoints.record(self._manifest(), self.snapshot(), self.backlog, is_full_window)
+        self._checkpoints.record(self._manifest(), self.readable(), self.backlog, is_full_window)
 
     def _drop_replaced_shards(self) -> None:
         shards = self.sealer.shards
         while self.window and sum(shard.rows for shard in shards[1:]) >= self.window:
             self._checkpoints.release_shard(shards.pop(0))
 
-    def snapshot(self) -> Snapshot:
+    def readable(self) -> Readable:
         """What a follower may read now."""
         spans = self.sealer.spans()
         stored = sum(span.rows for span in spans)
         shown = min(stored, self.window or stored)
         first = self.sequencer.count - shown
-        return Snapshot(self.sequencer.schema, first, cut(spans, stored - shown, stored))
+        return Readable(self.sequencer.schema, first, cut(spans, stored - shown, stored))
 
     def finish(self, limits: Limits) -> Manifest:
         """Seals the last shard, and returns the manifest of the finished cache."""
@@ -155,18 +158,180 @@ class Assembler:
 
     def _manifest(self) -> Manifest:
         """Describes the sealed shards. Nothing may be pending."""
-        sequencer, shards, snapshot = self.sequencer, self.sealer.shards, self.snapshot()
+        sequencer, shards, readable = self.sequencer, self.sealer.shards, self.readable()
         first_on_disk = sequencer.count - sum(shard.rows for shard in shards)
         return msgspec.structs.replace(
             self._draft.with_record(self.record),
             schema=sequencer.schema,
             shards=tuple(shards),
-            replaced=snapshot.first,
-            skip=snapshot.first - first_on_disk,
+            replaced=readable.first,
+            skip=readable.first - first_on_disk,
             total=sequencer.total,
             opening=self.guard.opening,
             target=None,
-            listing=listing(snapshot),
+            listing=listing(readable),
             reached=0,
             codecs={},
+        )
+
+
+@dataclass(frozen=True)
+class Position:
+    """How far assembly had come at one moment. It is all that drawing knows of assembly."""
+
+    cursor: int
+    done: bool
+    # How many samples past the cursor it is useful, or safe for the disk, to draw.
+    samples_wanted: int
+    # The most samples that one item has given, or 0 before the first.
+    item_rows: int
+    # The items that nothing on disk covers.
+    missing: tuple[range, ...]
+    # Whether samples past the cursor are on disk.
+    has_backlog: bool
+    # The samples before the cursor.
+    stored: Readable
+
+
+class Collector:
+    """Ctrl-C lands in the caller's thread, so it never leaves the assembler half changed."""
+
+    def __init__(
+        self,
+        assembler: Assembler,
+        limits: Limits,
+        finder: ChunkFinder,
+        heartbeat: Heartbeat,
+        progress: Progress,
+        advice: Advice,
+    ) -> None:
+        self._assembler, self._limits, self._finder = assembler, limits, finder
+        self._heartbeat, self._progress, self._advice = heartbeat, progress, advice
+        self._item_rows = 0
+        self._position = self._current_position()
+        self._failure: BaseException | None = None
+        self._wake, self._rounds = threading.Event(), threading.Condition()
+        self._rounds_asked = self._rounds_answered = 0
+        self._closing, self._caller = False, threading.current_thread()
+        self._thread = threading.Thread(target=self._run, daemon=True)
+
+    def __enter__(self) -> "Collector":
+        self._heartbeat.show(self._assembler.readable())
+        self._thread.start()
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        self._closing = True
+        self._wake.set()
+        self._thread.join()
+        # A window's count includes the samples that it has replaced, which are not kept.
+        if not self._assembler.window:
+            made = self._assembler.made
+            self._progress.show_origins(made, kept=self._assembler.sequencer.count - made)
+        self._progress.close()
+        if self._failure and not kind:
+            raise self._failure
+
+    def position(self) -> Position:
+        """The latest position, which may lag behind the journal. Raises if assembly has failed."""
+        if self._failure:
+            raise self._failure
+        # A cluster asks from threads of its own too.
+        if self._assembler.guard.doubts and threading.current_thread() is self._caller:
+            self._settle_doubts()
+        return self._position
+
+    def _settle_doubts(self) -> None:
+        try:
+            self._assembler.guard.settle_doubts()
+        except SourceError as error:
+            self._failure = error
+            raise
+        self._wake.set()
+
+    def settle(self) -> Position:
+        """Waits until all that is committed has been assembled."""
+        while True:
+            self._wait_for_round()
+            was_held_back = bool(self._assembler.guard.doubts)
+            position = self.position()
+            if not was_held_back:
+                return position
+
+    def _wait_for_round(self) -> None:
+        with self._rounds:
+            self._rounds_asked += 1
+            asked = self._rounds_asked
+            self._wake.set()
+            self._rounds.wait_for(lambda: self._rounds_answered >= asked or self._failure)
+
+    def _run(self) -> None:
+        try:
+            while not self._closing:
+                self._wake.wait(_POLL_SECONDS)
+                self._wake.clear()
+                asked = self._rounds_asked
+                self._round()
+                with self._rounds:
+                    self._rounds_answered = asked
+                    self._rounds.notify_all()
+            if self._assembler.window:
+                self._keep_newest_samples()
+        except BaseException as error:
+            with self._rounds:
+                self._failure = error
+                self._rounds.notify_all()
+
+    def _round(self) -> None:
+        assembler, sequencer = self._assembler, self._assembler.sequencer
+        chunks = [chunk for chunk in self._take_in_chunks() if chunk.rows]
+        count = sequencer.count
+        while not self._closing and assembler.step(self._limits):
+            pass
+        if sequencer.count != count:
+            assembler.merge_chunks()
+            self._heartbeat.show(assembler.readable())
+        self._progress.show(sequencer.count + assembler.backlog.rows_after(sequencer.cursor))
+        for chunk in chunks:
+            self._item_rows = max(self._item_rows, -(-chunk.rows // len(chunk.items)))
+        if chunks:
+            self._advise(chunks[0])
+        self._advice.check_output(bool(chunks), sequencer.count, item_at(sequencer.cursor))
+        self._position = self._current_position()
+
+    def _take_in_chunks(self) -> list[Segment]:
+        chunks = self._finder.new_chunks()
+        for chunk in chunks:
+            self._assembler.add(chunk)
+        return chunks
+
+    def _keep_newest_samples(self) -> None:
+        """A window has no end of its own, so it is sealed wherever it was stopped."""
+        self._take_in_chunks()
+        while self._assembler.step(self._limits):
+            pass
+        self._assembler.seal()
+
+    def _advise(self, chunk: Segment) -> None:
+        count, sealer = self._assembler.sequencer.count, self._assembler.sealer
+        wanted = self._advice.samples_wanted
+        if wanted and chunk.schema and count < wanted:
+            sample_bytes = chunk.bytes() / chunk.rows + 2 * Columns(chunk.schema).row_bytes
+            # While a shard is sealed, its samples are in the journal too.
+            sealing = min(sample_bytes * min(wanted, sealer.shard_rows), sealer.shard_bytes)
+            self._advice.check_disk(sample_bytes * (wanted - count) + sealing)
+            self._advice.check_pace(count, wanted)
+
+    def _current_position(self) -> Position:
+        assembler, sequencer = self._assembler, self._assembler.sequencer
+        gaps = assembler.backlog.gaps(sequencer.cursor, self._limits.end)
+        wanted = self._limits.samples - sequencer.count
+        return Position(
+            cursor=sequencer.cursor,
+            done=sequencer.has_reached(self._limits),
+            samples_wanted=assembler.sealer.shard_rows if assembler.window else wanted,
+            item_rows=self._item_rows,
+            missing=tuple(range(item_at(first), items_before(stop)) for first, stop in gaps),
+            has_backlog=assembler.backlog.rows_after(sequencer.cursor) > 0,
+            stored=assembler.readable(),
         )

@@ -11,12 +11,12 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from materialize.building.assembly.segment import Segment
 from materialize.schema.fields import Schema
 from materialize.storage.block import Block, BlockReader, Span
-from materialize.storage.chunk import write_chunk
 from materialize.storage.files import sync
+from materialize.storage.journal import write_chunk
 from materialize.storage.records import Record
+from materialize.storage.segment import Segment
 from materialize.storage.stores import LocalStore
 from materialize.storage.table import AFTER, cursor_of, item_at
 

@@ -12,20 +12,32 @@ work done, to find out why:
 """
 
 import contextlib
-import copy
+import math
 import threading
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from materialize.building.assembly.collector import Position
-from materialize.building.checks.comparing import DecodedSample, differing_anywhere, in_words
-from materialize.building.checks.probe import child_probe, probe_here
+from materialize.building.checks.probe import (
+    ChildProbe,
+    DecodedSample,
+    child_probe,
+    close_in_child,
+    differing_anywhere,
+    differing_fields,
+    in_words,
+    probe_here,
+)
+from materialize.building.checks.remaking import warn_of_unseeded
 from materialize.building.checks.repeats import refuse_repeated_streams
-from materialize.building.checks.unseeded import warn_of_unseeded
-from materialize.building.workers.drawing import Producer
-from materialize.building.workers.schedule import Schedule
-from materialize.building.workers.tasks import Failure, Outcome, Task
-from materialize.errors import SampleError, SourceError
+from materialize.building.drawing import Failure, Producer
+from materialize.building.process import Died, Process
+from materialize.building.request import Request
+from materialize.errors import MaterializeError, SampleError, SourceError
+from materialize.sources.adapters import Exhausted
+from materialize.sources.shipping import ship
 
-_WORKERS_COMPARED = 2
+_FIRST_ITEM = 0
 # A field with few values, such as a coin's, may come out the same twice by chance.
 _MOST_REDRAWS = 4
 LOST_SETTING = (
@@ -41,48 +53,15 @@ class NeedsCaller(Exception):
         super().__init__(f"The source runs in one process, since {reason}. {remedy}")
 
 
-class FirstTasks:
-    """Stands in for a schedule for one round: its first task for each worker, as a rehearsal."""
-
-    def __init__(self, schedule: Schedule, position: Position, workers: int) -> None:
-        preview = copy.copy(schedule)
-        preview.begin_round(position)
-        tasks = [preview.next_task(position) for _ in range(workers)]
-        self._tasks = [task._replace(rehearsal=True) for task in tasks if task]
-        self._to_hand_out = iter(self._tasks)
-        self._outcomes: dict[Task, Outcome] = {}
-
-    def next_task(self, position: Position) -> Task | None:
-        return next(self._to_hand_out, None)
-
-    def finished(self, outcome: Outcome) -> None:
-        self._outcomes[outcome.task] = outcome
-
-    def to_compare(self) -> list[Outcome]:
-        """The outcomes of the earliest tasks that went well, up to the first that still runs."""
-        survived = []
-        for task in self._tasks:
-            if task not in self._outcomes:
-                break
-            # The caller must not draw an item that crashes or hangs. Such a task will fail again.
-            if not self._outcomes[task].failure:
-                survived.append(self._outcomes[task])
-        return survived[:_WORKERS_COMPARED]
-
-    def are_enough(self) -> bool:
-        """Whether the caller can begin, though other workers may still be starting."""
-        return len(self.to_compare()) == _WORKERS_COMPARED
-
-
 class Rehearsal:
     def __init__(self, caller: Producer, payload: bytes, stop: threading.Event) -> None:
         self._caller, self._recipe, self._scope = caller, caller.source.recipe, caller.scope
         self._payload, self._stop = payload, stop
 
-    def compare(self, compared: list[Outcome]) -> None:
-        """Takes `FirstTasks.to_compare()`. Raises `NeedsCaller`, or `SourceError` for repeats."""
-        items = [item for outcome in compared for item in outcome.task.items]
-        on_workers = [sample for outcome in compared for sample in outcome.samples]
+    def compare(self, shown: Sequence[tuple[range, tuple[DecodedSample, ...]]]) -> None:
+        """Takes each worker's items and samples. Raises `NeedsCaller`, or `SourceError`."""
+        items = [item for own, _ in shown for item in own]
+        on_workers = [sample for _, samples in shown for sample in samples]
         try:
             with probe_here(self._recipe, self._scope) as probe:
                 here = [probe.first_sample(item) for item in items]
@@ -90,7 +69,7 @@ class Rehearsal:
             # A cluster's workers may see data that the caller cannot.
             return
         if differing := differing_anywhere(here, on_workers):
-            self._explain(differing, items, compared[0].samples)
+            self._explain(differing, items, shown[0][1])
 
     def _explain(
         self, differing: set[str], items: list[int], first_worker: tuple[DecodedSample, ...]
@@ -160,3 +139,67 @@ class Rehearsal:
                 child.draw_whole(item)
             return True
         return False
+
+
+class Verdict(NamedTuple):
+    # Why no other process may build, if so.
+    objection: str | None = None
+    # The trial draw may move some library's state on. A split source is reseeded for each item,
+    # but an ordered one must start in a process that has not drawn yet.
+    child_can_build: bool = False
+
+
+class _TimedOut(Exception):
+    """The first sample took longer than `sample_timeout`."""
+
+
+def rehearse_builder(request: Request, child: Process) -> Verdict:
+    """Compares the first sample of a stream's builder with the trainer's.
+
+    Call it before `stream` returns, since the source borrows the trainer's random generators.
+    """
+    payload = ship(request.recipe, request.recipe.modules)
+    try:
+        drawn, splits = _draw_in(child, payload, request)
+    except _TimedOut:
+        return Verdict()
+    except MaterializeError as error:
+        # The trainer must not draw what crashes. The builder will meet it too, and report it.
+        if isinstance(error.__cause__, Died) or _draw_here(request) is None:
+            return Verdict()
+        summary = str(error).partition("\n")[0]
+        return Verdict(f"it works here and fails in another process ({summary})")
+    here = _draw_here(request)
+    if here is None or not (fields := differing_fields(here, drawn)):
+        return Verdict(child_can_build=splits)
+    with contextlib.suppress(MaterializeError, _TimedOut):
+        # A field that differs on every draw is unseeded, which the builder will say.
+        again, _ = _draw_in(child, payload, request)
+        if lost := fields - differing_fields(drawn, again):
+            return Verdict(f"another process gives other values for {in_words(lost)}")
+    return Verdict()
+
+
+def _draw_in(child: Process, payload: bytes, request: Request) -> tuple[DecodedSample, bool]:
+    """The first sample, and whether the source splits."""
+    deadline = math.inf
+
+    def wait() -> None:
+        if time.monotonic() > deadline:
+            raise _TimedOut
+
+    probe = ChildProbe(child, payload, request.scope, wait)
+    deadline = time.monotonic() + (request.options.sample_timeout or math.inf)
+    sample = probe.first_sample(_FIRST_ITEM)
+    child.call(close_in_child)
+    return sample, probe.splits
+
+
+def _draw_here(request: Request) -> DecodedSample | None:
+    with (
+        contextlib.suppress(MaterializeError, Exhausted),
+        request.running(),
+        probe_here(request.recipe, request.scope, prepares=True) as probe,
+    ):
+        return probe.first_sample(_FIRST_ITEM)
+    return None

@@ -13,20 +13,22 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator
 
-from materialize.building.assembly.segment import Row, Segment
-from materialize.building.checks.comparing import (
+from materialize.building.checks.probe import (
     DecodedSample,
+    Probe,
+    child_probe,
     differing_anywhere,
     differing_fields,
     in_words,
+    probe_here,
 )
-from materialize.building.checks.probe import Probe, child_probe, probe_here
 from materialize.errors import SampleError, SourceError
 from materialize.keys.scope import ReadScope
 from materialize.sources.kinds import kind_of
 from materialize.sources.open_source import OpenSource
 from materialize.sources.recipe import Recipe
 from materialize.sources.shipping import Unshippable, ship
+from materialize.storage.segment import Row, Segment
 from materialize.storage.table import fingerprint
 
 _COMPARED = 24

@@ -1,22 +1,24 @@
-"""Decides who draws what is missing: workers, or the caller's own process."""
+"""Has what is missing drawn: by workers, or else in the caller's own process."""
 
 import threading
 import uuid
 from typing import NamedTuple
 
-from materialize.building.assembly.collector import Collector, Position
+from materialize.building.assembly.assembler import Collector, Position
 from materialize.building.checks.rehearsal import NeedsCaller, Rehearsal
-from materialize.building.checks.unseeded import SuspectSample, watch_first_sample
+from materialize.building.checks.remaking import SuspectSample, replay, watch_first_sample
+from materialize.building.drawing import Producer
 from materialize.building.request import Request
-from materialize.building.workers.caller import draw_here
-from materialize.building.workers.cluster import cluster_backend, usable_workers
-from materialize.building.workers.drawing import Producer
-from materialize.building.workers.pool import draw_on_workers
-from materialize.building.workers.schedule import Schedule
+from materialize.building.stopping import check_stop
+from materialize.building.workers.pools import cluster_backend, draw_on_workers, usable_workers
 from materialize.building.workers.skips import Allowance, Skips
-from materialize.building.workers.tasks import Job
-from materialize.errors import warn
+from materialize.building.workers.tasks import Job, Schedule
+from materialize.errors import SourceError, warn
+from materialize.sources.adapters import Exhausted, Ordered
+from materialize.sources.open_source import OpenSource
 from materialize.sources.shipping import Unshippable, ship
+from materialize.storage.table import items_before
+from materialize.text import counted
 
 
 class Drawn(NamedTuple):
@@ -42,7 +44,9 @@ class Dispatch:
         rehearsal = Rehearsal(producer, payload or b"", self._stop)
         skips = Skips(self._allowance, producer, rehearsal.check_failure)
         if payload is None:
-            suspect = watch_first_sample(producer, position)
+            suspect = (
+                None if position.done else watch_first_sample(producer, position.missing[0][0])
+            )
             return Drawn(draw_here(producer, collector, skips, self._stop), suspect)
         schedule = Schedule(count, self._adapter, self._request.refresh, skips)
         try:
@@ -89,3 +93,58 @@ class Dispatch:
         if self._is_guarded:
             text += " In one process, a crash or a hang cannot be caught."
         warn(text)
+
+
+def draw_here(
+    producer: Producer, collector: Collector, skips: Skips, stop: threading.Event
+) -> bool:
+    """Returns whether an ordered source came to its end."""
+    while not (position := collector.settle()).done:
+        check_stop(stop)
+        try:
+            _catch_up(producer, position, stop)
+            _draw_gaps(producer, collector, position, stop)
+        except Exhausted:
+            _refuse_early_end(producer.source, collector.settle())
+            return True
+        except Exception as error:
+            # If an earlier sample cannot be stored, this raises that error in place of this one.
+            if collector.settle().done:
+                return False
+            if not isinstance(error, SourceError) or not producer.source.adapter.splits:
+                raise
+            failure = producer.failure(error)
+            if not skips.absorb(failure):
+                raise skips.error_for([failure]) from error.__cause__
+    return False
+
+
+def _catch_up(producer: Producer, position: Position, stop: threading.Event) -> None:
+    item, adapter = position.missing[0].start, producer.source.adapter
+    if isinstance(adapter, Ordered) and adapter.position < item:
+        replay(producer, range(adapter.position, item), position.stored, stop)
+        check_stop(stop)
+
+
+def _draw_gaps(
+    producer: Producer, collector: Collector, position: Position, stop: threading.Event
+) -> None:
+    def is_over() -> bool:
+        return collector.position().done or stop.is_set()
+
+    def enough(rows: int) -> bool:
+        return rows >= position.samples_wanted or is_over()
+
+    # Waiting for assembly after each of many gaps would take quadratic time. How much of the last
+    # gap is needed depends on all before it.
+    together = len(position.missing) - 1 if producer.source.adapter.splits else 1
+    producer.draw(position.missing[: max(together, 1)], enough, abandon=is_over)
+
+
+def _refuse_early_end(source: OpenSource, position: Position) -> None:
+    assert isinstance(source.adapter, Ordered)
+    if source.adapter.position < items_before(position.cursor) or position.has_backlog:
+        raise SourceError(
+            f"On replay the source ended after {counted(source.adapter.position, 'item')}, "
+            "short of what it gave before. Restore its inputs, or use a new path."
+        ) from None

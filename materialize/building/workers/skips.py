@@ -3,12 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from materialize.building.workers.drawing import Producer
-from materialize.building.workers.process import with_cause
-from materialize.building.workers.tasks import Failure
+from materialize.building.drawing import Failure, Producer
+from materialize.building.process import with_cause
 from materialize.errors import SourceError
 from materialize.sources.open_source import WORK_IS_KEPT
-from materialize.storage.chunk import write_chunk
+from materialize.storage.journal import write_chunk
 from materialize.storage.records import Skip
 from materialize.storage.table import cursor_of
 from materialize.text import valid_unicode

@@ -4,21 +4,19 @@ import numpy as np
 import pytest
 
 from materialize import SampleError
-from materialize.building.assembly.backlog import Backlog
-from materialize.building.assembly.limits import Limits
-from materialize.building.assembly.recovery import ChunkFinder
-from materialize.building.assembly.relocation import borrowed, whole_items
+from materialize.building.assembly.order import Backlog, Limits, Sequencer
+from materialize.building.assembly.recovery import ChunkFinder, borrowed, whole_items
 from materialize.building.assembly.sealer import Sealer
-from materialize.building.assembly.segment import Segment
-from materialize.building.assembly.sequencer import Sequencer
 from materialize.building.planning.updates import Move
 from materialize.schema.samples import encode
-from materialize.storage.chunk import write_chunk
 from materialize.storage.folder import Folder
+from materialize.storage.journal import write_chunk
 from materialize.storage.manifest import Manifest
+from materialize.storage.segment import Segment
 from materialize.storage.table import cursor_of
 
 LINEAGE = "0" * 12
+DRAFT = Manifest("tf", "", LINEAGE, {}, LINEAGE)
 
 
 @pytest.fixture
@@ -58,7 +56,7 @@ def test_a_backlog_finds_what_is_next_and_what_is_missing(folder):
 
 
 def test_a_sequencer_takes_each_sample_once_and_stops_at_its_limits(chunk):
-    sequencer = Sequencer(Manifest("tf", "", LINEAGE, {}, LINEAGE), 0)
+    sequencer = Sequencer(DRAFT)
     limits = Limits(samples=7, pass_end=cursor_of(5))
     for segment, expected in [(chunk(0, 4), (0, 4, 4)), (chunk(2, 9), (4, 7, 3))]:
         assert not sequencer.has_reached(limits)
@@ -72,13 +70,13 @@ def test_a_sequencer_takes_each_sample_once_and_stops_at_its_limits(chunk):
 
 
 def test_a_sealer_closes_a_shard_at_its_size_and_keeps_a_stored_one(folder, chunk):
-    sealer, segment = Sealer(folder, "tf", 30, None, 0), chunk(0, 9)
+    sealer, segment = Sealer(folder, DRAFT, 30, None), chunk(0, 9)
     sealer.add(sealer.fitting(segment))
     assert sealer.is_full and sealer.seal(segment.schema)
     assert sealer.shards[0].rows == 4
 
     stored = Segment.of_block(folder, sealer.shards[0], segment.schema)
-    again = Sealer(folder, "tf", 10, None, 0)
+    again = Sealer(folder, DRAFT, 10, None)
     again.add(again.fitting(stored))
     assert not again.seal(segment.schema)
     assert again.shards == sealer.shards

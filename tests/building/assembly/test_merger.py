@@ -8,14 +8,14 @@ import numpy as np
 import pytest
 
 from materialize import SourceError, build, follow, indexed
-from materialize.building.assembly import collector, merger
+from materialize.building import drawing
+from materialize.building.assembly import assembler, merger
 from materialize.building.assembly.recovery import ChunkFinder
-from materialize.building.assembly.segment import Segment
-from materialize.building.workers import committer
 from materialize.schema.samples import encode
 from materialize.storage.block import Block, BlockReader
-from materialize.storage.chunk import write_chunk
 from materialize.storage.folder import Folder
+from materialize.storage.journal import write_chunk
+from materialize.storage.segment import Segment
 from materialize.storage.status import read_status
 from materialize.storage.table import cursor_of
 from tests.support.caches import counted, shards
@@ -131,9 +131,9 @@ def watched(i):
 def test_merged_chunks_are_followed_resumed_and_sealed_as_any_others(tmp_path, monkeypatch):
     options = {"workers": 1, "progress": False, "version": "1"}
     whole = build(indexed(watched), 130, tmp_path / "whole", **options)
-    monkeypatch.setattr(committer, "COMMIT_SECONDS", 0.001)
-    monkeypatch.setattr(committer, "_CHUNK_ROWS", 1)
-    monkeypatch.setattr(collector, "_POLL_SECONDS", 0.001)
+    monkeypatch.setattr(drawing, "COMMIT_SECONDS", 0.001)
+    monkeypatch.setattr(drawing, "_CHUNK_ROWS", 1)
+    monkeypatch.setattr(assembler, "_POLL_SECONDS", 0.001)
     monkeypatch.setattr(merger, "MERGE_SECONDS", 0)
     monkeypatch.setenv("WATCHED", str(tmp_path / "slow"))
     with pytest.raises(SourceError, match="RuntimeError: True"):

@@ -4,8 +4,7 @@ import msgspec
 import pytest
 
 from materialize import CorruptCacheError, for_each, indexed
-from materialize.building.planning.drafts import first_draft
-from materialize.building.planning.plan import Hit, Refusal, decide
+from materialize.building.planning.plan import Hit, Refusal, decide, first_draft
 from materialize.building.planning.survey import Found, Stored
 from materialize.building.planning.updates import Move
 from materialize.building.request import make_request

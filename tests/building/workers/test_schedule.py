@@ -1,11 +1,10 @@
 import types
 
-from materialize.building.assembly.collector import Position
+from materialize.building.assembly.assembler import Position
+from materialize.building.drawing import Journal
 from materialize.building.request import make_request
 from materialize.building.workers import tasks
-from materialize.building.workers.committer import Journal
-from materialize.building.workers.schedule import Schedule
-from materialize.building.workers.tasks import Job, Outcome, Task, run_task
+from materialize.building.workers.tasks import Job, Outcome, Schedule, Task, run_task
 from materialize.sources.indexed import indexed
 from materialize.sources.shipping import ship
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from materialize import MaterializeWarning, SampleError, SourceError, build, indexed, load, stream
-from materialize.building import advice
+from materialize.building import progress
 from materialize.building.builder import ensure
 from materialize.building.request import make_request
 from tests.support.cohort import make, samples, slides_in, table
@@ -126,8 +126,8 @@ def test_a_source_that_fails_everywhere_says_how(path, monkeypatch):
 
 
 def test_a_stream_whose_source_goes_quiet_warns(path, monkeypatch):
-    monkeypatch.setattr(advice, "_QUIET_SECONDS", 0.2)
-    monkeypatch.setattr(advice, "_SILENCE_FACTOR", 0)
+    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0.2)
+    monkeypatch.setattr(progress, "_SILENCE_FACTOR", 0)
     source = indexed(lambda i: time.sleep(2 * (i == 3)) or i)
     with pytest.warns(MaterializeWarning, match="has given no sample for.*sample_timeout="):
         ensure(make_request(source, 4, path, is_live=True, workers=1))

@@ -1,31 +1,48 @@
-"""`spot_check=`: makes some stored samples again, to find a change that no key can see."""
+"""Makes stored samples again, to find what no key can see.
+
+`spot_check=` asks for that on a hit. A build in one process does it for a sample for which the
+source asked the system for randomness; on workers, the rehearsal finds those. An ordered source
+has to do it in any case, to come back to where its cache ends.
+"""
 
 import contextlib
-from dataclasses import replace
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
-from materialize.building.assembly.segment import place_in_source
-from materialize.building.checks.comparing import (
+from materialize.building.checks.probe import (
     DecodedSample,
+    Probe,
     decode_sample,
     differing_fields,
     in_words,
+    probe_here,
 )
-from materialize.building.checks.probe import Probe, probe_here
+from materialize.building.drawing import Producer
 from materialize.building.planning.plan import Hit, decide
 from materialize.building.planning.survey import Found, Stored
 from materialize.building.request import Request
-from materialize.errors import UsageError
+from materialize.building.watching import Copy
+from materialize.errors import SampleError, SourceError, UsageError, warn
+from materialize.keys.scope import ReadScope
 from materialize.schema.fields import Schema
 from materialize.schema.samples import Encoded
 from materialize.sources.adapters import Exhausted
 from materialize.sources.kinds import Kind, kind_of
+from materialize.sources.recipe import Recipe
+from materialize.sources.seeding import watching_entropy
 from materialize.storage.block import BlockReader, Span, cut
 from materialize.storage.manifest import Manifest
+from materialize.storage.segment import place_in_source
+from materialize.storage.status import Readable
 from materialize.storage.stores import Store
-from materialize.storage.table import AFTER, SHAPE
+from materialize.storage.table import AFTER, CHECK, SHAPE, fingerprint
+from materialize.text import counted
+
+_SOURCE_FAILED = (SourceError, SampleError, Exhausted)
 
 
 class StoredSample(NamedTuple):
@@ -117,3 +134,80 @@ def _cursor_before(span: Span, schema: Schema) -> int:
     with BlockReader(span._replace(low=span.low - 1, high=span.low), schema) as reader:
         _, table = next(reader.tables())
         return int(table[0, AFTER])
+
+
+def warn_of_unseeded(fields: set[str]) -> None:
+    warn(
+        f"The same sample, made twice, differs in {in_words(fields)}, so each build stores other "
+        "values. The source uses something that seed= does not reach, such as the clock or "
+        "default_rng() with no seed. Draw from np.random or from an `rng` parameter instead, or "
+        "seed that generator from one of them."
+    )
+
+
+@dataclass(frozen=True)
+class SuspectSample:
+    """A sample for which the source asked the system for randomness."""
+
+    recipe: Recipe
+    scope: ReadScope
+    item: int
+    stored: DecodedSample
+
+    def warn_if_unseeded(self) -> None:
+        """Makes it again. Call it after the build, since a draw may move a library's state on."""
+        with contextlib.suppress(*_SOURCE_FAILED):
+            with probe_here(self.recipe, self.scope) as probe:
+                again = probe.first_sample(self.item)
+            if fields := differing_fields(self.stored, again):
+                warn_of_unseeded(fields)
+
+
+def watch_first_sample(producer: Producer, item: int) -> SuspectSample | None:
+    """Draws an item's first sample ahead of time. The producer keeps it for the build."""
+    source = producer.source
+    starts_afresh = item == 0 and kind_of(source.recipe.source).is_called
+    if not source.adapter.splits and not starts_afresh:
+        return None
+    # The producer raises an error again when it comes to this item.
+    with contextlib.suppress(*_SOURCE_FAILED), watching_entropy() as entropy:
+        sample = producer.peek(item)
+        if entropy.seen:
+            return SuspectSample(source.recipe, producer.scope, item, decode_sample(sample))
+    return None
+
+
+def replay(copy: Copy, items: range, stored: Readable, stop: threading.Event) -> None:
+    skipped = (
+        counted(len(items), "batch", "batches")
+        if copy.source.batched
+        else counted(len(items), "sample")
+    )
+    verb = "is" if len(items) == 1 else "are"
+    warn(
+        f"An ordered source resumes by replay: its first {skipped} {verb} drawn again and skipped. "
+        "With independent=True, indexed(fn) or for_each(inputs, fn) it would go straight on."
+    )
+    # A window no longer holds its first samples, and a live iterator may be past them.
+    expected = iter(()) if stored.first or items.start else _checks(stored)
+    for item in items:
+        if stop.is_set():
+            return
+        for sample, checks in zip(copy.samples(item), expected, strict=False):
+            if [*map(fingerprint, sample.values)] != checks:
+                expected = iter(())
+                warn(
+                    f"On replay, the source's item {item} differs from the stored one, so what it "
+                    "adds may repeat or skip samples. It draws from an unseeded generator, its "
+                    "input files have changed, or it changes its own state, as shuffling a global "
+                    "list does. If that matters, delete the cache and build it in a new process."
+                )
+                break
+
+
+def _checks(stored: Readable) -> Iterator[list[int]]:
+    for span in stored.spans:
+        assert stored.schema
+        with BlockReader(span, stored.schema) as reader:
+            for _, table in reader.tables():
+                yield from table[:, reader.columns.every(CHECK)].tolist()

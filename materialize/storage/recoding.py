@@ -1,4 +1,4 @@
-"""Writes stored samples again, in another format or under other codecs, without their source."""
+"""Gives stored samples other codecs, without their source."""
 
 import contextlib
 import functools
@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import msgspec
 import numpy as np
 
 from materialize.errors import SampleError, UsageError, warn
@@ -17,10 +16,7 @@ from materialize.schema.tree import Unstorable
 from materialize.schema.values import StoredValue, decode, encode_value, raw_check
 from materialize.storage.block import Block, BlockReader, File, RowGroup, Span
 from materialize.storage.files import temporary_name
-from materialize.storage.manifest import Format, Manifest
-from materialize.storage.shard import seal
-from materialize.storage.status import Snapshot, listing
-from materialize.storage.stores import LocalStore, Store
+from materialize.storage.stores import LocalStore
 from materialize.storage.table import (
     AFTER,
     CHECK,
@@ -34,49 +30,6 @@ from materialize.storage.table import (
     guards,
     raw_check_rows,
 )
-
-
-def rewritten(
-    manifest: Manifest,
-    origin: Store,
-    folder: LocalStore,
-    format: Format,
-    codecs: Mapping[str, str],
-) -> Manifest:
-    """Seals each shard of `origin` anew in `folder`, whose lock the caller holds.
-
-    `codecs` are all that the result has. Nothing is published or deleted, and the key stays.
-    """
-    if manifest.schema is None or (manifest.part and not manifest.shards):
-        return msgspec.structs.replace(manifest, format=format)
-    recoder = Recoder(manifest.schema, codecs)
-    shards, number = [], manifest.replaced - manifest.skip
-    for old in manifest.shards:
-        with recoder.recoded(Span(origin, old, 0, old.rows), folder.path, number) as span:
-            new = seal(folder.path, format, old.number, recoder.new, [span], old.first)
-        shards.append(msgspec.structs.replace(new, stop=old.stop))
-        number += old.rows
-    result = msgspec.structs.replace(
-        manifest, format=format, schema=recoder.new, shards=tuple(shards)
-    )
-    opening = manifest.opening
-    if recoder.new != recoder.old:
-        # It is a hash of stored bytes, so it holds on only if its sample can be found.
-        is_first = shards and opening == _hash_of_first_sample(manifest, origin)
-        opening = _hash_of_first_sample(result, folder) if is_first else None
-    reached = manifest.reached
-    if result.version != manifest.version:
-        # As a build does: only format 2 records it.
-        reached = manifest.reach if result.version > 1 else 0
-    text = listing(Snapshot(result.schema, result.replaced, result.spans(folder)))
-    return msgspec.structs.replace(result, opening=opening, reached=reached, listing=text)
-
-
-def _hash_of_first_sample(manifest: Manifest, store: Store) -> int:
-    assert manifest.schema
-    with BlockReader(Span(store, manifest.shards[0], 0, 1), manifest.schema) as reader:
-        _, table = next(reader.tables())
-        return fingerprint(table[0, reader.columns.every(CHECK)].copy())
 
 
 class Recoder:

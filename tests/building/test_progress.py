@@ -5,8 +5,8 @@ import time
 import pytest
 
 from materialize import MaterializeWarning, build
-from materialize.building import advice
-from materialize.building.workers import cluster
+from materialize.building import progress
+from materialize.building.workers import pools
 from tests.support.helpers import counting
 
 
@@ -17,9 +17,9 @@ def slow():
 
 
 def test_a_long_ordered_build_says_once_what_independent_would_give(path, monkeypatch):
-    monkeypatch.setattr(advice, "_SETTLING_SECONDS", 0)
-    monkeypatch.setattr(advice, "_LONG_BUILD_SECONDS", 0)
-    monkeypatch.setattr(cluster, "usable_workers", lambda: 8)
+    monkeypatch.setattr(progress, "_SETTLING_SECONDS", 0)
+    monkeypatch.setattr(progress, "_LONG_BUILD_SECONDS", 0)
+    monkeypatch.setattr(pools, "usable_workers", lambda: 8)
     with pytest.warns(MaterializeWarning, match="independent=True.* on 8 cores") as caught:
         build(slow, 40, path)
     assert len(caught) == 1

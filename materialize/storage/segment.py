@@ -9,7 +9,7 @@ import numpy as np
 
 from materialize.schema.fields import Schema
 from materialize.storage.block import Block, BlockReader, Span
-from materialize.storage.chunk import read_chunk
+from materialize.storage.journal import read_chunk
 from materialize.storage.records import Record
 from materialize.storage.stores import LocalStore, Store
 from materialize.storage.table import (
@@ -42,6 +42,8 @@ def place_in_source(before: int, after: int) -> tuple[int, int]:
     return item, max(before - cursor_of(item), 0)
 
 
+# A cursor past every source's end.
+NO_END = 2**62
 _NO_BLOCK = Block("chunk", 0, 0, 0, 0, 0, "", 0, (), {})
 
 
