@@ -36,7 +36,7 @@ from materialize.errors import SourceError
 # A backend that returns nothing until all its tasks end gets this many for each worker at a time.
 _TASKS_IN_A_WAVE = 8
 # In a cluster's worker: the child that draws for the latest run, and one task at a time for it.
-_children: dict[str, Worker] = {}
+_children: dict[str, "Worker"] = {}
 _one_task = threading.Lock()
 _ROUNDS_WITHOUT_PROGRESS = 3
 
