@@ -71,6 +71,13 @@ def test_its_unfinished_build_goes_on_and_keeps_its_notes(path, calls):
         release.with_files(path)
 
 
+def test_its_unfinished_build_keeps_no_samples_whose_notes_are_damaged(path, calls):
+    (log,) = stored("files-unfinished", path).glob("*/*.notes")
+    log.write_bytes(log.read_bytes().replace(b"A.note", b"X.note"))
+    assert pins.as_json(list(release.with_files(path))) == SAMPLES
+    assert "A" in calls.taken()
+
+
 def test_its_parts_merge_into_a_hit(path, tmp_path, calls):
     merge([stored(f"files-part-{index}", tmp_path / str(index)) for index in range(2)], path)
     assert pins.as_json(list(release.with_files(path))) == SAMPLES
