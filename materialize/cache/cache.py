@@ -15,10 +15,18 @@ from materialize.cache.untraced import untraced
 from materialize.cache.view import View, join
 from materialize.errors import CorruptCacheError, MaterializeError, UsageError
 from materialize.limits import as_index
-from materialize.reading.arrays import ArrayReader
-from materialize.reading.arrays_column import field_number, read_column, refuse_as_label
-from materialize.reading.arrays_text import comparable_samples
-from materialize.sampling.indices import balancing_weights, checked_indices, checked_selection
+from materialize.reading.arrays import (
+    ArrayReader,
+    comparable_samples,
+    fields_named,
+    refuse_as_label,
+)
+from materialize.sampling.indices import (
+    Indices,
+    balancing_weights,
+    checked_indices,
+    checked_selection,
+)
 from materialize.sampling.options import Fields, PadTo, PadValue, Shuffle, read_options
 from materialize.sampling.splits import Split
 from materialize.schema.fields import Schema
@@ -120,10 +128,8 @@ class Cache:
         positions = self._positions(indices)
         return self._reader.read(ArrayReader.samples, positions, samples=len(positions))
 
-    def _positions(self, indices: ArrayLike | slice) -> list[int]:
-        checked = checked_indices(indices, self._count)
-        positions: list[int] = self._view.positions_of(checked).tolist()
-        return positions
+    def _positions(self, indices: ArrayLike | slice) -> Indices:
+        return self._view.positions_of(checked_indices(indices, self._count))
 
     def __iter__(self) -> Iterator[Any]:
         samples = iter(self._reader)
@@ -134,23 +140,30 @@ class Cache:
         """Those samples, stacked field by field, in the structure of one sample.
 
         Text comes as an object array of `bytes` that can be compared with `str` too, and a field
-        whose shape varies as an object array with one array for each sample.
+        whose shape varies as an object array with one array for each sample. Indices with
+        several dimensions give each field those dimensions first.
 
             images, labels = cache.gather([5, 0, 7])
+            windows = cache.gather(starts[:, None] + np.arange(16))
         """
-        positions = self._positions(indices)
-        return self._reader.read(ArrayReader.batch, positions, samples=len(positions))
+        grid = _as_grid(indices)
+        positions = self._positions(indices if grid is None else grid.ravel())
+        fields = range(len(self._schema.fields))
+        arrays = self._reader.read(ArrayReader.stacked, positions, fields, samples=len(positions))
+        if grid is not None:
+            arrays = [array.reshape(*grid.shape, *array.shape[1:]) for array in arrays]
+        return self._schema.tree.pack(arrays)
 
     @untraced
-    def column(self, field: str | int) -> NDArray[Any]:
+    def column(self, field: str | int) -> Any:
         """One field of every sample, stacked as by `gather`. The other fields are not read.
 
-        Name it as `fields=` does:
+        Name it as `fields=` does. A nest of fields comes as that nest, with an array for each.
 
             labels = cache.column("label")
         """
-        number, positions = field_number(self._schema, field), self._view.positions()
-        return self._reader.read(read_column, number, positions)
+        tree, numbers = fields_named(self._schema, field)
+        return tree.pack(self._reader.read(ArrayReader.stacked, self._view.positions(), numbers))
 
     def input_ids(self) -> NDArray[Any]:
         """For a `for_each` cache, the id of each sample's input: int64, or else `str` objects.
@@ -166,7 +179,7 @@ class Cache:
         skips = (skip for part in self._distinct_parts() for skip in part.manifest.skipped)
         return [Skipped(skip.id, skip.error) for skip in skips]
 
-    def _labels(self, option: str, field: str | int) -> NDArray[Any]:
+    def _labels(self, option: str, field: str | int) -> Any:
         refuse_as_label(self._schema, field, option)
         return self.column(field)
 
@@ -280,6 +293,15 @@ class Cache:
 
         samples = (self[index] for index in range(min(self._count, _THUMBNAILS)))
         return summary_html(str(self), self._schema, samples)
+
+
+def _as_grid(indices: Any) -> NDArray[Any] | None:
+    """None unless they are whole numbers in several dimensions."""
+    try:
+        array = np.asarray(None if isinstance(indices, range) else indices)
+    except (TypeError, ValueError):
+        return None
+    return array if array.ndim > 1 and array.dtype.kind in "iu" else None
 
 
 @untraced

@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 from materialize.cache.view import View
 from materialize.errors import CorruptCacheError
 from materialize.reading.arrays import ArrayReader
-from materialize.reading.arrays_files import files_for_many_reads
 from materialize.schema.fields import Schema
 from materialize.storage.block import Block, BlockReader, Span, cut
 from materialize.storage.locks import Pin
@@ -57,7 +56,7 @@ class ViewReader:
             arrays = self.arrays
             schema, spans = arrays.schema, arrays.spans
             self._pin = Pin([span for span in spans if span.store.is_local])
-            self.arrays = ArrayReader(schema, spans, files_for_many_reads(spans))
+            self.arrays = ArrayReader(schema, spans, for_many_reads=True)
 
     def read(self, method: Callable[..., _Result], *args: Any, samples: int = 0) -> _Result:
         """Calls `method(an ArrayReader, *args)`, which reads that many `samples`.
@@ -107,7 +106,7 @@ class ViewReader:
         step = min(_STEP_BYTES // size + 1, _STEP_ROWS)
         for start in range(0, len(positions), step):
             reader.hold()
-            yield from reader.read(ArrayReader.samples, positions[start : start + step].tolist())
+            yield from reader.read(ArrayReader.samples, positions[start : start + step])
 
 
 def _in_turn(schema: Schema, spans: list[Span]) -> Iterator[Any]:
@@ -116,7 +115,7 @@ def _in_turn(schema: Schema, spans: list[Span]) -> Iterator[Any]:
         readers = [stack.enter_context(BlockReader(span, schema)) for span in spans]
         files = [(reader, name) for reader in readers for name in reader.span.block.files]
         for reader, name in files[:_FILES_OPENED_EARLY]:
-            reader.file(name)
+            reader.open(name)
         for reader in readers:
             with reader:
                 yield from reader.samples()

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from materialize.errors import UsageError
-from materialize.reading.arrays import ArrayReader
-from materialize.reading.arrays_column import field_number, read_column
+from materialize.reading.arrays import ArrayReader, field_number
 from materialize.sampling.indices import Indices, checked_indices
 from materialize.schema.fields import Field, numpy_dtype
 
@@ -42,7 +41,7 @@ def label_counts(reader: ArrayReader) -> Counts:
     positions = _positions(total, len(candidates))
     of_field = {}
     for number in candidates:
-        column = read_column(reader, number, positions)
+        column = reader.stacked(positions, [number])[0]
         has_rows = column[:1].size > 1
         if has_rows and not _is_one_hot(column):
             continue
@@ -153,7 +152,7 @@ def _steps(total: int) -> Iterator[Indices]:
 
 def _matching(reader: ArrayReader, conditions: list[_Condition], positions: Indices) -> Indices:
     for field, value in conditions:
-        column = read_column(reader, field, positions)
+        column = reader.stacked(positions, [field])[0]
         is_one_hot = column.ndim == 2 and column.shape[1] > 1
         matches = column[:, value] == 1 if is_one_hot else column.ravel() == value
         positions = positions[matches]

@@ -2,90 +2,78 @@
 
 import bisect
 import itertools
-import struct
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence, Set
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from materialize.reading.arrays_files import Files, OpenedFiles, damaged
-from materialize.reading.arrays_text import comparable, comparable_value
-from materialize.schema.fields import Schema, numpy_dtype
-from materialize.schema.tree import FIELD, Tree
-from materialize.schema.values import decode
-from materialize.storage.block import Span
-from materialize.storage.table import CHECK, GUARD, SHAPE, SIZE, START, Columns, fingerprint
+from materialize.errors import UsageError
+from materialize.schema.fields import Field, Schema, numpy_dtype
+from materialize.schema.tree import FIELD, Key, Tree, field_name, flatten_like
+from materialize.storage.access import MappedFiles, are_worth_mapping
+from materialize.storage.block import BlockReader, Numbers, Rows, Span, rows_at
+from materialize.storage.table import Columns
 
-# One row of a block's table.
-_Entries = tuple[int, ...]
-
-
-class _Rows(NamedTuple):
-    """Some rows of one block."""
-
-    span: Span
-    numbers: list[int]
-    entries: list[_Entries]
+_LARGEST_BATCH = 4096
+_COMPARISONS = {np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal}
+_COMPARING_FUNCTIONS = {
+    "isin",
+    "in1d",
+    "intersect1d",
+    "setdiff1d",
+    "setxor1d",
+    "union1d",
+    "array_equal",
+    "array_equiv",
+}
 
 
 class ArrayReader:
-    """A position counts the samples of `spans`, end to end. A field is given by its number.
+    """A position counts the samples of `spans`, end to end. A field is given by its number."""
 
-    It works in plain Python, since a shuffled batch of a large cache has only a row or two in each
-    block, and NumPy's calls would cost more than they save.
-    """
-
-    def __init__(self, schema: Schema, spans: list[Span], files: Files | None = None) -> None:
-        self.schema, self.spans, self.columns = schema, spans, Columns(schema)
+    def __init__(self, schema: Schema, spans: list[Span], for_many_reads: bool = False) -> None:
+        self.schema, self.spans, self._columns = schema, spans, Columns(schema)
         self.ends = list(itertools.accumulate(span.rows for span in spans))
-        self._files = files or OpenedFiles()
-        self._table_row = struct.Struct(f"<{self.columns.width}q")
-        # 0 for a field whose stored bytes are not simply a row of its array.
-        self._row_bytes = [0 if field.codec else field.row_bytes for field in schema.fields]
+        self._mapped = MappedFiles() if for_many_reads and _are_worth_mapping(spans) else None
+        # Whether a field's stored bytes are simply a row of its array.
+        self._is_plain = [bool(field.row_bytes) and not field.codec for field in schema.fields]
         self._dtypes = [numpy_dtype(field.dtype) for field in schema.fields]
 
     def sample(self, position: int) -> Any:
         span_number = bisect.bisect_right(self.ends, position)
-        span = self.spans[span_number]
-        rows = self._rows(span, [position - self.ends[span_number] + span.high])
-        leaves: list[Any] = []
-        for field, size in enumerate(self._row_bytes):
-            if size:
-                buffer = bytearray(size)
-                self._read_values(rows, field, [memoryview(buffer)])
-                shape: Any = self.schema.fields[field].shape
-                leaves.append(np.ndarray(shape, self._dtypes[field], buffer)[()])
-            else:
-                leaves.extend(map(comparable_value, self._read_and_decode(rows, field)))
+        span, leaves = self.spans[span_number], []
+        with BlockReader(span, self.schema, self._columns, self._mapped) as reader:
+            rows = reader.rows([position - self.ends[span_number] + span.high])
+            for field, is_plain in enumerate(self._is_plain):
+                if is_plain:
+                    buffer = bytearray(self._columns.value_bytes[field])
+                    reader.read_into(rows, field, memoryview(buffer), [0])
+                    shape: Any = self.schema.fields[field].shape
+                    leaves.append(np.ndarray(shape, self._dtypes[field], buffer)[()])
+                else:
+                    values = reader.decoded(field, rows.table, reader.values(rows, field))
+                    leaves.extend(map(_comparable_value, values))
         return self.schema.tree.pack(leaves)
 
-    def samples(self, positions: list[int]) -> list[Any]:
+    def samples(self, positions: Numbers) -> list[Any]:
         """Each sample on its own. The values of a field are rows of one array."""
-        return list(_unstacked(self.schema.tree, self._all_fields(positions), len(positions)))
+        arrays = self.stacked(positions, range(len(self.schema.fields)))
+        return list(_unstacked(self.schema.tree, iter(arrays), len(positions)))
 
-    def batch(self, positions: list[int]) -> Any:
-        """One array for each field, in the structure of a sample."""
-        return self.schema.tree.pack(self._all_fields(positions))
-
-    def _all_fields(self, positions: list[int]) -> Iterator[NDArray[Any]]:
-        fields = self.schema.fields
-        return map(comparable, fields, self.stacked(positions, range(len(fields))))
-
-    def stacked(self, positions: list[int], fields: Sequence[int]) -> list[NDArray[Any]]:
+    def stacked(self, positions: Numbers, fields: Sequence[int]) -> list[NDArray[Any]]:
         """One array for each of `fields`. No other field is read."""
-        arrays = [self.empty(field, len(positions)) for field in fields]
-        for rows, places in self._rows_by_block(positions):
-            for field, array in zip(fields, arrays, strict=True):
-                if self._row_bytes[field]:
-                    self._read_in_place(rows, field, array, places)
-                else:
-                    values = self._read_and_decode(rows, field)
-                    for place, value in zip(places, values, strict=True):
-                        array[place] = value
-        return arrays
+        arrays = [self._empty(field, len(positions)) for field in fields]
+        for span, groups in self._rows_at(positions):
+            with BlockReader(span, self.schema, self._columns, self._mapped) as reader:
+                for numbers, places in groups:
+                    rows = reader.rows(numbers)
+                    for field, array in zip(fields, arrays, strict=True):
+                        self._fill(reader, rows, field, array, places)
+        kinds = (self.schema.fields[field] for field in fields)
+        return list(map(_comparable, kinds, arrays))
 
-    def empty(self, field: int, count: int) -> NDArray[Any]:
+    def _empty(self, field: int, count: int) -> NDArray[Any]:
         """Room for `count` values. Where their shape varies, each is an array of its own."""
         kind = self.schema.fields[field]
         if kind.varies:
@@ -93,8 +81,25 @@ class ArrayReader:
         shape: Any = (count, *kind.shape)
         return np.empty(shape, self._dtypes[field])
 
-    def _rows_by_block(self, positions: list[int]) -> Iterator[tuple[_Rows, list[int]]]:
-        """Yields rows in the order of the files, with the place that each has in `positions`."""
+    def _fill(
+        self, reader: BlockReader, rows: Rows, field: int, array: NDArray[Any], places: Numbers
+    ) -> None:
+        if self._is_plain[field]:
+            reader.read_into(rows, field, array.ravel().view(np.uint8).data, places)
+            return
+        values = reader.decoded(field, rows.table, reader.values(rows, field))
+        if rows.is_run and array.dtype == object and array.ndim == 1:
+            array[places] = np.fromiter(values, object, len(places))
+            return
+        for place, value in zip(places, values, strict=True):
+            array[place] = value
+
+    def _rows_at(self, positions: Numbers) -> Iterator[tuple[Span, list[tuple[Numbers, Numbers]]]]:
+        """`rows_at`, but for a batch at a cost that does not grow with the number of spans."""
+        if len(positions) > _LARGEST_BATCH:
+            yield from rows_at(self.spans, np.asarray(positions))
+            return
+        positions = positions if isinstance(positions, list) else positions.tolist()
         places = sorted(range(len(positions)), key=positions.__getitem__)
         ordered = [positions[place] for place in places]
         low = 0
@@ -102,56 +107,14 @@ class ArrayReader:
             span_number = bisect.bisect_right(self.ends, ordered[low])
             span, end = self.spans[span_number], self.ends[span_number]
             high = bisect.bisect_left(ordered, end, low)
-            shift = span.high - end
-            numbers = [position + shift for position in ordered[low:high]]
-            yield self._rows(span, numbers), places[low:high]
+            numbers = [position + span.high - end for position in ordered[low:high]]
+            yield span, [(numbers, places[low:high])]
             low = high
 
-    def _rows(self, span: Span, numbers: list[int]) -> _Rows:
-        """Reads and checks those rows of the block's table."""
-        block, size = span.block, self._table_row.size
-        buffer = memoryview(bytearray(size))
-        guarded = buffer[8:]
-        reads = [(block.table_offset + number * size, buffer) for number in numbers]
-        table = []
-        for number, _ in zip(numbers, self._files.fill(span, block.table, reads), strict=True):
-            entries = self._table_row.unpack(buffer)
-            # As in storage.table.guards, where the sum wraps around.
-            if (fingerprint(guarded) + block.salt + number - entries[GUARD]) % 2**64:
-                raise damaged(span, block.table, "has a damaged row table")
-            table.append(entries)
-        return _Rows(span, numbers, table)
 
-    def _read_in_place(
-        self, rows: _Rows, field: int, array: NDArray[Any], places: list[int]
-    ) -> None:
-        size, memory = self._row_bytes[field], array.ravel().view(np.uint8).data
-        self._read_values(rows, field, [memory[at * size : (at + 1) * size] for at in places])
-
-    def _read_and_decode(self, rows: _Rows, field: int) -> Iterator[Any]:
-        span, columns = rows.span, self.columns.of[field]
-        sizes = [entries[columns.start + SIZE] for entries in rows.entries]
-        if min(sizes) < 0 or max(sizes) > span.block.files[span.block.fields[field]].size:
-            raise damaged(span, span.block.table, "has a damaged row table")
-        buffers = [memoryview(bytearray(size)) for size in sizes]
-        self._read_values(rows, field, buffers)
-        for entries, buffer in zip(rows.entries, buffers, strict=True):
-            try:
-                yield decode(self.schema.fields[field], entries[columns][SHAPE:], buffer)
-            except ValueError:
-                raise damaged(span, span.block.table, "has impossible shapes") from None
-
-    def _read_values(self, rows: _Rows, field: int, buffers: list[memoryview]) -> None:
-        """Fills a buffer for each row, and checks it."""
-        span, first_column = rows.span, self.columns.of[field].start
-        name = span.block.fields[field]
-        starts = [entries[first_column + START] for entries in rows.entries]
-        if min(starts) < 0 or max(starts) > span.block.files[name].size:
-            raise damaged(span, span.block.table, f"points outside {name}")
-        filled = self._files.fill(span, name, zip(starts, buffers, strict=True))
-        for number, entries, buffer in zip(rows.numbers, rows.entries, filled, strict=True):
-            if fingerprint(buffer) != entries[first_column + CHECK]:
-                raise damaged(span, name, f"fails its checksum at row {number}")
+def _are_worth_mapping(spans: list[Span]) -> bool:
+    sizes = {span.url(name): file.size for span in spans for name, file in span.block.files.items()}
+    return all(span.store.is_local for span in spans) and are_worth_mapping(sizes.values())
 
 
 def _unstacked(tree: Tree, fields: Iterator[NDArray[Any]], count: int) -> Iterator[Any]:
@@ -166,3 +129,110 @@ def _unstacked(tree: Tree, fields: Iterator[NDArray[Any]], count: int) -> Iterat
         return (dict(zip(tree.keys, values, strict=False)) for values in items)
     one_level = Tree(tree.kind, tree.keys, (FIELD,) * len(children), tree.name)
     return map(one_level.pack, items)
+
+
+def fields_named(schema: Schema, name: Any) -> tuple[Tree, list[int]]:
+    """Finds a field, or a nest of them, by its top-level key or position, or by its dotted name."""
+    parts = dict(_parts_of(schema.tree))
+    name = int(name) if isinstance(name, np.integer) else name
+    if isinstance(name, str | int) and not isinstance(name, bool):
+        by_name = {field_name(path): path for path in parts if path or schema.tree == FIELD}
+        path = (name,) if (name,) in parts else by_name.get(name)  # type: ignore[arg-type]
+        if path is not None:
+            paths = enumerate(schema.tree.paths())
+            return parts[path], [at for at, whole in paths if whole[: len(path)] == path]
+    raise UsageError(f"There is no field {name!r}. Name one of {schema.tree.names()}.")
+
+
+def _parts_of(tree: Tree, path: tuple[Key, ...] = ()) -> Iterator[tuple[tuple[Key, ...], Tree]]:
+    yield path, tree
+    for key, child in zip(tree.keys, tree.children, strict=True):
+        yield from _parts_of(child, (*path, key))
+
+
+def field_number(schema: Schema, name: Any) -> int:
+    tree, numbers = fields_named(schema, name)
+    if tree != FIELD:
+        names = [schema.tree.names()[number] for number in numbers]
+        raise UsageError(f"{name!r} is not one field, but holds {names}. Name one of those.")
+    return numbers[0]
+
+
+def refuse_as_label(schema: Schema, name: Any, option: str) -> None:
+    """Refuses to group samples by a field such as the image, before all of it is read."""
+    field = schema.fields[field_number(schema, name)]
+    if field.varies or len(field.shape) > 1:
+        raise UsageError(
+            f"{option}={name!r} needs a field with one value for each sample, or a row of a fixed "
+            f"length such as a one-hot label, but that field is {field}."
+        )
+
+
+class TextArray(np.ndarray[Any, Any]):
+    """An object array of `bytes`. A `str` that it is compared with counts as its UTF-8.
+
+    Its values stay plain `bytes`. A subclass of `bytes` would not do: NumPy fails to make an array
+    of one, and a source that is given one would get another key.
+    """
+
+    # So that `np.concatenate` gives one too.
+    __array_priority__ = 1.0
+
+    def __array_ufunc__(self, ufunc: Any, method: Any, *inputs: Any, **kwargs: Any) -> Any:
+        convert = _encoded if ufunc in _COMPARISONS and self._holds_bytes() else _plain
+        keywords = {name: _plain(value) for name, value in kwargs.items()}
+        return getattr(ufunc, method)(*map(convert, inputs), **keywords)
+
+    def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if func.__name__ not in _COMPARING_FUNCTIONS or not self._holds_bytes():
+            return super().__array_function__(func, types, args, kwargs)
+        result = func(*map(_encoded, args), **{k: _encoded(v) for k, v in kwargs.items()})
+        return result.view(TextArray) if getattr(result, "dtype", None) == "O" else result
+
+    def _holds_bytes(self) -> bool:
+        """NumPy keeps the class for arrays that are made from this one, as by `astype(str)`."""
+        return self.size > 0 and isinstance(self.flat[0], bytes)
+
+
+def _comparable(field: Field, values: NDArray[Any]) -> NDArray[Any]:
+    """The stacked values of a field, as a `TextArray` if they are text."""
+    if field.dtype != "string":
+        return values
+    if field.varies:
+        return np.fromiter(map(_comparable_value, values), object, len(values))
+    return values.view(TextArray)
+
+
+def _comparable_value(value: Any) -> Any:
+    """One sample's value of any field."""
+    is_text_array = isinstance(value, np.ndarray) and value.dtype == object
+    return value.view(TextArray) if is_text_array else value
+
+
+def comparable_samples(schema: Schema, samples: Iterator[Any]) -> Iterator[Any]:
+    if not any(field.dtype == "string" and field.shape for field in schema.fields):
+        return samples
+    tree = schema.tree
+    return (tree.pack(map(_comparable_value, flatten_like(tree, sample))) for sample in samples)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(map(_plain, value))
+    return value.view(np.ndarray) if isinstance(value, TextArray) else value
+
+
+def _encoded(value: Any) -> Any:
+    """An operand, with any `str` in it as `bytes`."""
+    if isinstance(value, TextArray) and value._holds_bytes():
+        return _plain(value)
+    if value is None or isinstance(value, int):
+        return value
+    # NumPy takes a set for one object, which equals nothing.
+    is_set = isinstance(value, Set)
+    items = np.array(list(value) if is_set else _plain(value), object)
+    encoded = (
+        item.encode("utf-8", "surrogateescape") if isinstance(item, str) else item
+        for item in items.flat
+    )
+    return np.fromiter(encoded, object, items.size).reshape(items.shape)

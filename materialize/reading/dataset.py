@@ -16,7 +16,6 @@ from tensorflow.python.util._pywrap_util_port import IsMklEnabled
 
 from materialize.errors import UsageError, warn
 from materialize.reading import embedded
-from materialize.reading.arrays_files import memory_bytes
 from materialize.reading.codecs import check_supported
 from materialize.reading.elements import elements_of, single_samples, weigh_padding
 from materialize.reading.fields import ServedFields
@@ -29,6 +28,7 @@ from materialize.sampling.indices import Positions, Weights, checked_view, check
 from materialize.sampling.options import Epochs, ReadOptions, start_within_a_step
 from materialize.sampling.order import Order
 from materialize.schema.fields import Schema
+from materialize.storage.access import memory_bytes
 from materialize.storage.block import Span
 from materialize.storage.locks import Pin
 

@@ -1,17 +1,23 @@
-"""A block is a run of samples on disk: a shard, or a chunk of the journal."""
+"""A block is a run of samples on disk: a shard, or a chunk of the journal.
 
-import contextlib
-from collections.abc import Iterator
-from typing import IO, Annotated, Any, Literal, NamedTuple
+`BlockReader` is the one way in which Python reads its rows, and it checks all that it gives.
+"""
+
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from materialize.errors import CorruptCacheError
 from materialize.limits import MAX_SAMPLE_BYTES
+from materialize.schema.checksums import unsigned_fingerprint
 from materialize.schema.fields import Schema
 from materialize.schema.samples import Encoded
 from materialize.schema.values import decode
+from materialize.storage.access import Files, Fill, LocalFiles, MappedFiles, RemoteFiles
 from materialize.storage.stores import Store
 from materialize.storage.table import (
     AFTER,
@@ -25,6 +31,7 @@ from materialize.storage.table import (
     fingerprints,
     guards,
     raw_sizes,
+    row_hashes,
 )
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
@@ -40,6 +47,16 @@ REMEDY = (
 # Reading goes one group of rows at a time, so that memory does not grow with a block.
 _GROUP_ROWS = 4096
 _GROUP_BYTES = 4 << 20
+# From this many rows, NumPy's calls save more than they cost.
+_MANY_ROWS = 16
+# Rows are cheaper to read in one run than one by one, even if only one in this many is wanted.
+_SPARSEST_RUN = 8
+_LONGEST_RUN_BYTES = 8 << 20
+# Up to this size, it is quicker to copy a value than to make a view of it.
+_SMALL_VALUE_BYTES = 512
+
+Value = bytes | memoryview
+Numbers = list[int] | NDArray[np.int64]
 
 
 class File(msgspec.Struct, frozen=True):
@@ -110,10 +127,37 @@ def cut(spans: list[Span], start: int, stop: int) -> list[Span]:
     return kept
 
 
+def rows_at(
+    spans: Sequence[Span], positions: NDArray[np.int64]
+) -> Iterator[tuple[Span, list[tuple[Numbers, Numbers]]]]:
+    """Finds samples by their positions in `spans`. Yields each span that has some, with its groups.
+
+    A group is the sorted numbers of up to a few thousand rows, and their places in `positions`.
+    """
+    places = np.argsort(positions, kind="stable")
+    ordered = positions[places]
+    ends = np.cumsum([span.rows for span in spans])
+    edges = np.searchsorted(ordered, [0, *ends])
+    for number in np.flatnonzero(np.diff(edges)).tolist():
+        span, (low, high) = spans[number], edges[number : number + 2].tolist()
+        rows, here = ordered[low:high] + (span.high - ends[number]), places[low:high]
+        groups = (slice(start, start + _GROUP_ROWS) for start in range(0, len(rows), _GROUP_ROWS))
+        yield span, [(rows[group], here[group]) for group in groups]
+
+
 def sample_bytes(spans: list[Span]) -> int:
     """About how large a sample is, with its row of the table."""
     rows = sum(span.block.rows for span in spans)
     return sum(span.block.bytes for span in spans) // max(rows, 1) + 64
+
+
+class Rows(NamedTuple):
+    """Some checked rows of a block's table, in its order. Their values are not yet read."""
+
+    numbers: Numbers
+    table: Table
+    # Whether they are many and close together.
+    is_run: bool
 
 
 class RowGroup(NamedTuple):
@@ -121,60 +165,163 @@ class RowGroup(NamedTuple):
 
     first_row: int
     table: Table
-    values: list[list[memoryview]]
+    values: list[list[Value]]
 
 
-class BlockReader(contextlib.ExitStack):
-    """Reads a span from Python. Its files stay open, and so readable, until it is closed."""
+class BlockReader:
+    """Reads a span. Its files stay open, and so readable, until the end of its `with`.
 
-    def __init__(self, span: Span, schema: Schema) -> None:
-        super().__init__()
-        self.span, self.schema, self.columns = span, schema, Columns(schema)
-        self._files: dict[str, IO[bytes]] = {}
+    Rows are numbered as in the block, and fields as in the schema. A few scattered rows are read in
+    plain Python, since a shuffled batch of a large cache has only one or two in each block.
+    """
 
-    def damaged(self, name: str, what: str) -> CorruptCacheError:
-        return CorruptCacheError(f"{self.span.url(name)} {what}. {REMEDY}")
+    def __init__(
+        self,
+        span: Span,
+        schema: Schema,
+        columns: Columns | None = None,
+        mapped: MappedFiles | None = None,
+    ) -> None:
+        """Whoever makes many readers can give them `columns` and `mapped` files to share."""
+        self.span, self.schema, self.columns = span, schema, columns or Columns(schema)
+        self._files: Files = mapped or (LocalFiles() if span.store.is_local else RemoteFiles())
+
+    def __enter__(self) -> "BlockReader":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._files.close()
+
+    def open(self, name: str) -> Fill:
+        try:
+            return self._files.open(self.span.store, name)
+        except FileNotFoundError:
+            raise self._damaged(name, "is missing") from None
 
     def undecodable(self, field: int) -> CorruptCacheError:
-        return self.damaged(self.span.block.fields[field], "holds a value of an impossible shape")
-
-    def file(self, name: str) -> IO[bytes]:
-        if name not in self._files:
-            try:
-                self._files[name] = self.enter_context(self.span.store.open(name))
-            except FileNotFoundError:
-                raise self.damaged(name, "is missing") from None
-        return self._files[name]
-
-    def _read(self, name: str, start: int, size: int) -> bytes:
-        if start < 0 or size < 0 or start + size > self.span.block.files[name].size:
-            raise self.damaged(self.span.block.table, f"points outside {name}")
-        file = self.file(name)
-        file.seek(start)
-        data = file.read(size)
-        if len(data) != size:
-            raise self.damaged(name, "is cut short")
-        return data
+        return self._damaged(self.span.block.fields[field], "holds a value of an impossible shape")
 
     def tables(self) -> Iterator[tuple[int, Table]]:
-        """Yields checked parts of the table, each with the number of its first row."""
-        block, size = self.span.block, self.columns.row_bytes
+        """Yields the span's table in parts, each with the number of its first row."""
         for low in range(self.span.low, self.span.high, _GROUP_ROWS):
-            rows = min(_GROUP_ROWS, self.span.high - low)
-            data = self._read(block.table, block.table_offset + low * size, rows * size)
-            table = np.frombuffer(data, np.int64).reshape(rows, -1)
-            sizes = table[:, self.columns.every(SIZE)]
-            if (table[:, GUARD] != guards(table, block.salt, low)).any() or not (
-                0 <= sizes.min() <= sizes.max() <= MAX_SAMPLE_BYTES
-            ):
-                raise self.damaged(block.table, "has a damaged row table")
-            if block.shift:
-                table = table.copy()
-                table[:, AFTER] += block.shift
+            high = min(low + _GROUP_ROWS, self.span.high)
+            table = self._checked(self._table(low, high), np.arange(low, high))
+            table[:, AFTER] += self.span.block.shift
             yield low, table
 
+    def rows(self, numbers: Numbers) -> Rows:
+        """Those with these sorted numbers, which may repeat. Their cursors are not shifted."""
+        count, low, high = len(numbers), int(numbers[0]), int(numbers[-1]) + 1
+        if count >= _MANY_ROWS and high - low <= count * _SPARSEST_RUN:
+            numbers = np.asarray(numbers)
+            table = self._table(low, high)[numbers - low]
+            return Rows(numbers, self._checked(table, numbers), is_run=True)
+        numbers = numbers if isinstance(numbers, list) else numbers.tolist()
+        return Rows(numbers, self._scattered_rows(numbers), is_run=False)
+
+    def _table(self, low: int, high: int) -> Table:
+        block, size = self.span.block, self.columns.row_bytes
+        data = self._read(block.table, block.table_offset + low * size, (high - low) * size)
+        return data.view(np.int64).reshape(high - low, -1)
+
+    def _checked(self, table: Table, numbers: NDArray[np.int64]) -> Table:
+        sizes = table[:, self.columns.every(SIZE)]
+        are_guarded = (table[:, GUARD] == row_hashes(table) + numbers + self.span.block.salt).all()
+        if not are_guarded or not 0 <= sizes.min() <= sizes.max() <= MAX_SAMPLE_BYTES:
+            raise self._damaged_table()
+        return table
+
+    def _scattered_rows(self, numbers: list[int]) -> Table:
+        block, size = self.span.block, self.columns.row_bytes
+        content, row = bytearray(), memoryview(bytearray(size))
+        fill, words, guarded = self.open(block.table), row.cast("Q"), row[8:]
+        for number in numbers:
+            if not fill(block.table_offset + number * size, row):
+                raise self._damaged(block.table, "is cut short")
+            # As in storage.table.guards, where the sum wraps around.
+            if (unsigned_fingerprint(guarded) + block.salt + number - words[GUARD]) % 2**64:
+                raise self._damaged_table()
+            content += row
+        return np.ndarray((len(numbers), self.columns.width), np.int64, content)
+
+    def values(self, rows: Rows, field: int) -> Iterable[Value]:
+        """The stored bytes of one field in each row."""
+        if not rows.is_run:
+            return self._one_by_one(rows, field)
+        entries = rows.table[:, self.columns.of[field]]
+        first, stop = int(entries[0, START]), int(entries[-1, START]) + int(entries[-1, SIZE])
+        if stop - first > _LONGEST_RUN_BYTES:
+            return self._one_by_one(rows, field)
+        data: Value = self._read(self.span.block.fields[field], first, stop - first).data
+        if len(data) <= len(entries) * _SMALL_VALUE_BYTES:
+            data = bytes(data)
+        starts = entries[:, START] - first
+        ranges = zip(starts.tolist(), (starts + entries[:, SIZE]).tolist(), strict=True)
+        return self._checked_values(rows, field, [data[start:end] for start, end in ranges])
+
+    def read_into(self, rows: Rows, field: int, memory: memoryview, places: Numbers) -> None:
+        """For a field of one size. `memory` has room for some values, and each row has a place."""
+        size = self.columns.value_bytes[field]
+        if rows.is_run and size <= _SMALL_VALUE_BYTES:
+            first = int(rows.table[0, self.columns.of[field].start + START])
+            among = np.subtract(rows.numbers, rows.numbers[0])
+            run = self._read(self.span.block.fields[field], first, int(among[-1] + 1) * size)
+            values = run.view(f"V{size}")[among]
+            self._checked_values(rows, field, values.tolist())
+            np.frombuffer(memory, values.dtype)[places] = values
+            return
+        fill, entries = self.open(self.span.block.fields[field]), self._entries(rows, field)
+        for number, entry, at in zip(rows.numbers, entries, map(int, places), strict=False):
+            self._read_value(fill, field, number, entry, memory[at * size : (at + 1) * size])
+
+    def _one_by_one(self, rows: Rows, field: int) -> Iterator[memoryview]:
+        fill = self.open(self.span.block.fields[field])
+        for number, entry in zip(rows.numbers, self._entries(rows, field), strict=False):
+            if not 0 <= entry[SIZE] <= MAX_SAMPLE_BYTES:
+                raise self._damaged_table()
+            buffer = memoryview(bytearray(entry[SIZE]))
+            self._read_value(fill, field, number, entry, buffer)
+            yield buffer
+
+    def _entries(self, rows: Rows, field: int) -> list[list[int]]:
+        entries: list[list[int]] = rows.table[:, self.columns.of[field]].tolist()
+        return entries
+
+    def _read_value(
+        self, fill: Fill, field: int, row: int, entry: list[int], buffer: memoryview
+    ) -> None:
+        """It is checked as soon as it is read, while it is in the CPU's cache."""
+        block = self.span.block
+        name = block.fields[field]
+        if not 0 <= entry[START] <= block.files[name].size:
+            raise self._damaged(block.table, f"points outside {name}")
+        if not fill(entry[START], buffer):
+            raise self._damaged(name, "is cut short")
+        if (unsigned_fingerprint(buffer) - entry[CHECK]) % 2**64:
+            raise self._failed_check(field, row)
+
+    def _checked_values(self, rows: Rows, field: int, values: list[Value]) -> list[Value]:
+        wrong = fingerprints(values) != rows.table[:, self.columns.of[field].start + CHECK]
+        if wrong.any():
+            raise self._failed_check(field, rows.numbers[wrong.argmax()])
+        return values
+
+    def decoded(self, field: int, table: Table, values: Iterable[Value]) -> Iterator[Any]:
+        """The NumPy values that these stored ones stand for. `table` has their rows."""
+        kind = self.schema.fields[field]
+        if kind.dtype == "string" and not kind.shape and not kind.codec:
+            return map(bytes, values)
+        extents = table[:, self.columns.of[field]][:, SHAPE:].tolist()
+        return map(functools.partial(self._decoded, field), extents, values)
+
+    def _decoded(self, field: int, extent: list[int], value: Value) -> Any:
+        try:
+            return decode(self.schema.fields[field], extent, value)
+        except ValueError:
+            raise self.undecodable(field) from None
+
     def content_checks(self, first_row: int, table: Table) -> Table:
-        """The checks of some rows' values before any exact codec, by row and field.
+        """The checks of consecutive rows' values before any exact codec, by row and field.
 
         Releases up to 0.2 did not keep these. Their stored bytes stand in, then and ever after.
         """
@@ -184,9 +331,9 @@ class BlockReader(contextlib.ExitStack):
             size = columns.raw_row_bytes
             start = block.table_offset + block.rows * columns.row_bytes + first_row * size
             data = self._read(block.table, start, len(table) * size)
-            raw = np.frombuffer(data, np.int64).reshape(len(table), -1)
+            raw = data.view(np.int64).reshape(len(table), -1)
             if (raw[:, GUARD] != guards(raw, block.salt, first_row)).any():
-                raise self.damaged(block.table, "has a damaged row table")
+                raise self._damaged_table()
             checks[:, columns.exact] = raw[:, GUARD + 1 :]
         return checks
 
@@ -194,38 +341,24 @@ class BlockReader(contextlib.ExitStack):
         """Those of the fields that have exact codecs."""
         return self.content_checks(first_row, table)[:, self.columns.exact]
 
-    def row_groups(self) -> Iterator[RowGroup]:
-        """Yields the rows with their values, which are not yet checked."""
+    def checked_row_groups(self) -> Iterator[RowGroup]:
+        """Yields all of the span, a few megabytes at a time."""
+        fields = range(len(self.schema.fields))
         for low, table in self.tables():
+            if self.span.block.has_raw_checks:
+                self.content_checks(low, table)
             ends = raw_sizes(self.schema, table).sum(1).cumsum()
             edges = np.flatnonzero(np.diff(ends // _GROUP_BYTES)) + 1
-            for offset, part in zip([0, *edges], np.split(table, edges), strict=True):
-                pairs = zip(self.span.block.fields, self.columns.of, strict=True)
-                values = [self._values(name, part[:, field]) for name, field in pairs]
-                yield RowGroup(low + int(offset), part, values)
-
-    def _values(self, name: str, entries: Table) -> list[memoryview]:
-        base = int(entries[0, START])
-        starts = entries[:, START] - base
-        ends = (starts + entries[:, SIZE]).tolist()
-        data = memoryview(self._read(name, base, ends[-1]))
-        return [data[start:end] for start, end in zip(starts.tolist(), ends, strict=True)]
-
-    def checked_row_groups(self) -> Iterator[RowGroup]:
-        for group in self.row_groups():
-            fields = zip(self.span.block.fields, self.columns.of, group.values, strict=True)
-            for name, field, values in fields:
-                wrong = group.table[:, field.start + CHECK] != fingerprints(values)
-                if wrong.any():
-                    row = group.first_row + wrong.argmax()
-                    raise self.damaged(name, f"fails its checksum at row {row}")
-            if self.span.block.has_raw_checks:
-                self.content_checks(group.first_row, group.table)
-            yield group
+            for first, part in zip(
+                [low, *(low + edges).tolist()], np.split(table, edges), strict=True
+            ):
+                rows = Rows(np.arange(first, first + len(part)), part, is_run=True)
+                yield RowGroup(first, part, [list(self.values(rows, field)) for field in fields])
 
     def stored_samples(self, group: RowGroup) -> list[Encoded]:
         """Copies rows out as a worker gave them, for a chunk of the journal."""
         raw_checks = self.raw_checks(group.first_row, group.table).tolist()
+        rows = zip(group.table.tolist(), raw_checks, *group.values, strict=True)
         return [
             Encoded(
                 self.schema,
@@ -233,20 +366,28 @@ class BlockReader(contextlib.ExitStack):
                 [bytes(value) for value in values],
                 raw_checks=tuple(checks),
             )
-            for row, checks, *values in zip(
-                group.table.tolist(), raw_checks, *group.values, strict=True
-            )
+            for row, checks, *values in rows
         ]
 
     def samples(self) -> Iterator[Any]:
-        """Yields checked samples of NumPy values."""
+        """Yields each sample of the span, as NumPy values that share no memory."""
         for group in self.checked_row_groups():
-            for row, *values in zip(group.table.tolist(), *group.values, strict=True):
-                leaves = [self._decoded(index, row, data) for index, data in enumerate(values)]
-                yield self.schema.tree.pack(leaves)
+            fields = [self.decoded(at, group.table, one) for at, one in enumerate(group.values)]
+            yield from map(self.schema.tree.pack, zip(*fields, strict=True))
 
-    def _decoded(self, field: int, row: list[int], data: memoryview) -> Any:
-        try:
-            return decode(self.schema.fields[field], row[self.columns.of[field]][SHAPE:], data)
-        except ValueError:
-            raise self.undecodable(field) from None
+    def _read(self, name: str, start: int, size: int) -> NDArray[np.uint8]:
+        if start < 0 or size < 0 or start + size > self.span.block.files[name].size:
+            raise self._damaged(self.span.block.table, f"points outside {name}")
+        data = np.empty(size, np.uint8)
+        if not self.open(name)(start, data.data):
+            raise self._damaged(name, "is cut short")
+        return data
+
+    def _damaged(self, name: str, what: str) -> CorruptCacheError:
+        return CorruptCacheError(f"{self.span.url(name)} {what}. {REMEDY}")
+
+    def _damaged_table(self) -> CorruptCacheError:
+        return self._damaged(self.span.block.table, "has a damaged row table")
+
+    def _failed_check(self, field: int, row: int) -> CorruptCacheError:
+        return self._damaged(self.span.block.fields[field], f"fails its checksum at row {row}")

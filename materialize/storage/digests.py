@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from materialize.schema.fields import Schema
-from materialize.storage.block import Block, BlockReader, Span
+from materialize.storage.block import Block, BlockReader, Span, rows_at
 from materialize.storage.table import SHAPE
 
 # Half of one less is a prime too, so no two places in a run have the same weight.
@@ -72,19 +72,13 @@ def rows_to_read(spans: Sequence[Span]) -> int:
 
 def digest_at(schema: Schema, spans: Sequence[Span], positions: NDArray[np.int64]) -> Digest:
     """That of the samples at these positions in the spans, in this order."""
-    places = np.argsort(positions, kind="stable")
-    ordered = positions[places]
-    picked, first = np.empty((len(positions), len(schema.fields)), np.uint64), 0
-    for span in spans:
-        low, high = np.searchsorted(ordered, [first, first + span.rows])
-        rows, places_here = ordered[low:high] + (span.low - first), places[low:high]
-        first += span.rows
-        if low == high:
-            continue
+    picked = np.empty((len(positions), len(schema.fields)), np.uint64)
+    for span, groups in rows_at(spans, positions):
+        rows, places = map(np.concatenate, zip(*groups, strict=True))
         needed = span._replace(low=int(rows[0]), high=int(rows[-1]) + 1)
         for first_row, hashes in value_hashes(schema, needed):
             among = slice(*np.searchsorted(rows, [first_row, first_row + len(hashes)]))
-            picked[places_here[among]] = hashes[rows[among] - first_row]
+            picked[places[among]] = hashes[rows[among] - first_row]
     return Digest.of(picked)
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -109,7 +109,7 @@ class Recoder:
         raw_checks: Table,
         number: int,
         threads: ThreadPoolExecutor,
-    ) -> list[bytes] | list[memoryview]:
+    ) -> Sequence[bytes | memoryview]:
         """Returns one field's new values, and describes them in `entries` and `raw_checks`."""
         old_entries = group.table[:, self._old_columns.of[index]]
         if self.old.fields[index] == self.new.fields[index]:

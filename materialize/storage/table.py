@@ -53,6 +53,8 @@ class Columns:
         self.width = edges[-1]
         self.row_bytes = 8 * self.width
         self.of = [slice(start, stop) for start, stop in itertools.pairwise(edges)]
+        # For each field, the stored size of every value, or 0 if only the table can say.
+        self.value_bytes = [field.row_bytes for field in schema.fields]
         # The fields that have a column in the second table.
         self.exact = [at for at, field in enumerate(schema.fields) if field.has_exact_codec]
         self.raw_row_bytes = 8 * (1 + len(self.exact))
@@ -77,11 +79,14 @@ def raw_sizes(schema: Schema, table: Table) -> Table:
     return np.stack(sizes, 1).clip(0, MAX_SAMPLE_BYTES)
 
 
-def guards(table: Table, salt: int, first_row: int) -> Table:
-    rows = np.ascontiguousarray(table[:, AFTER:])
+def row_hashes(table: Table) -> Table:
+    rows = np.ascontiguousarray(table[:, GUARD + 1 :])
     # As bytes, because making a NumPy view of each row takes longer than hashing it.
-    hashes = fingerprints(rows.view(f"V{8 * rows.shape[1]}").ravel().tolist())
-    return hashes + np.arange(salt + first_row, salt + first_row + len(table))
+    return fingerprints(rows.view(f"V{8 * rows.shape[1]}").ravel().tolist())
+
+
+def guards(table: Table, salt: int, first_row: int) -> Table:
+    return row_hashes(table) + np.arange(salt + first_row, salt + first_row + len(table))
 
 
 def raw_check_rows(checks: Table, salt: int, first_row: int) -> bytes:

@@ -16,8 +16,7 @@ from materialize import CorruptCacheError, StaleCacheError, UsageError, build, l
 from materialize.cache import reader
 from materialize.maintenance.catalog import is_being_read
 from materialize.maintenance.copy import copy
-from materialize.reading import arrays_column, arrays_files
-from materialize.storage import verify
+from materialize.storage import access, block, verify
 from materialize.storage.table import GUARD, SHAPE, SIZE, START, Columns, guards
 from tests.cache.conftest import built
 from tests.cache.samples import COUNT, expected, sample
@@ -38,7 +37,7 @@ def held(request, monkeypatch):
     """Every reader holds its files from its first read, as a loader's soon does."""
     monkeypatch.setattr(reader, "_MANY_SAMPLES", -1)
     if request.param != "mapped":
-        monkeypatch.setattr(arrays_files, "memory_bytes", lambda: 1000)
+        monkeypatch.setattr(access, "memory_bytes", lambda: 1000)
     return request.param
 
 
@@ -97,12 +96,36 @@ def test_every_dtype_and_structure(value, path):
 @pytest.mark.parametrize("picks", [range(COUNT), PICKS, [59, 40], range(59, 0, -2)], ids=str)
 @pytest.mark.parametrize("longest_read", [4 << 20, 10])
 def test_a_column_is_that_field_of_gather(cache, picks, longest_read, monkeypatch):
-    monkeypatch.setattr(arrays_column, "_LONGEST_READ", longest_read)
+    monkeypatch.setattr(block, "_LONGEST_RUN_BYTES", longest_read)
     view, batch = cache.select(picks), cache.gather(picks)
     for name in ("id", "image", "label", "patient"):
         assert plain(view.column(name)) == plain(batch[name])
     assert plain(list(view.column("boxes"))) == plain(list(batch["boxes"]))
     assert plain(view.column("notes.words")) == plain(batch["notes"]["words"])
+
+
+def test_a_column_of_a_nest_is_that_nest(cache, path):
+    assert plain(cache.select(PICKS).column("notes")) == plain(cache.gather(PICKS)["notes"])
+    steps = [{"obs": {"arm": Pair(i, -i), "a.b": 1}, "obs2": 0} for i in range(3)]
+    nested = build(steps, None, path, workers=1)
+    assert plain(nested.column("obs.arm")) == plain(nested.gather(slice(3))["obs"]["arm"])
+    assert nested.column("obs")["arm"].y.tolist() == [0, -1, -2]
+    with pytest.raises(UsageError, match=r"not one field.*obs\.arm\.x"):
+        nested.split([0.5, 0.5], by="obs")
+
+
+def test_indices_of_several_dimensions_gather_windows(cache):
+    grid = np.array([0, 30, -4])[:, None] + np.arange(4)
+    windows = cache.select(slice(None, None, -1)).gather(grid)
+    assert windows["id"].tolist() == (59 - grid % COUNT).tolist()
+    assert windows["image"].shape == (3, 4, 4, 4, 3)
+    assert plain(windows["boxes"][1, 0]) == plain(sample(29)["boxes"])
+    assert (windows["patient"] == "p0").sum(1).tolist() == [0, 0, 3]
+    assert cache.gather([[[1], [2]]])["id"].tolist() == [[[1], [2]]]
+    assert cache.gather(np.zeros((0, 4), int))["image"].shape == (0, 4, 4, 4, 3)
+    for wrong in ([[1], [1, 2]], [[True] * COUNT], [[0.5]], [[COUNT]]):
+        with pytest.raises(UsageError):
+            cache.gather(wrong)
 
 
 def test_a_column_of_many_rows(path):
@@ -113,7 +136,7 @@ def test_a_column_of_many_rows(path):
     assert cache.select(picks).column(0).tolist() == picks
 
 
-@pytest.mark.parametrize("name", ["lable", "notes", 0, None, True, ["id"]])
+@pytest.mark.parametrize("name", ["lable", "note", "notes.", "value", 0, None, True, ["id"]])
 def test_an_unknown_field_is_refused(cache, name):
     with pytest.raises(UsageError, match=r"no field .*notes\.words"):
         cache.column(name)
@@ -143,8 +166,9 @@ READS = {
 
 
 @pytest.mark.parametrize("read", READS.values(), ids=READS)
-def test_every_way_of_reading_checks_what_it_reads(read, path, as_if_large, held):
-    cache = built(path, 6)
+@pytest.mark.parametrize("count", [6, 20], ids=["row by row", "in a run"])
+def test_every_way_of_reading_checks_what_it_reads(read, count, path, as_if_large, held):
+    cache = built(path, count, shard_size="1MB")
     for pattern in ("*.rows", "*.data-00000-*", "*.data-00001-*", "*.data-00006-*"):
         (file,) = path.glob(pattern)
         saved = file.read_bytes()

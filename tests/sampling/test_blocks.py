@@ -7,9 +7,9 @@ import pytest
 import tensorflow as tf
 
 from materialize import MaterializeWarning, UsageError
-from materialize.reading import arrays_files
 from materialize.reading import dataset as serving
 from materialize.sampling import order as orders
+from materialize.storage import access
 from tests.support.caches import batches, counted, served, store
 from tests.support.helpers import labels
 
@@ -141,8 +141,8 @@ def test_an_exact_shuffle_beyond_a_containers_memory_says_so_once(path, tmp_path
     (tmp_path / "job" / "step" / "memory.max").write_text("max\n")
     (tmp_path / "job" / "memory.max").write_text("3000\n")
     (tmp_path / "own").write_text("0::/job/step\n")
-    monkeypatch.setattr(arrays_files, "_CONTROL_GROUPS", tmp_path)
-    monkeypatch.setattr(arrays_files, "_OWN_GROUPS", tmp_path / "own")
+    monkeypatch.setattr(access, "_CONTROL_GROUPS", tmp_path)
+    monkeypatch.setattr(access, "_OWN_GROUPS", tmp_path / "own")
     cache = counted(25, path)
     # Any other warning is an error.
     cache.dataset(), cache.dataset(shuffle="blocks"), cache.dataset(shuffle=True, fields=1)
