@@ -1,18 +1,22 @@
 """`Cache`, which users hold: a finished cache, or a view of one or several."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import humanfriendly
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from materialize.cache.provenance import Skipped, input_ids
-from materialize.cache.reader import ViewReader
-from materialize.cache.stored import StoredCache, inspected_manifest, note_damage, stored_bytes
-from materialize.cache.untraced import untraced
-from materialize.cache.view import View, join
+from materialize.cache.stored import (
+    Skipped,
+    StoredCache,
+    input_ids,
+    inspected_manifest,
+    note_damage,
+    stored_bytes,
+)
+from materialize.cache.view import View, ViewReader, join
 from materialize.errors import CorruptCacheError, MaterializeError, UsageError
 from materialize.limits import as_index
 from materialize.reading.arrays import (
@@ -38,7 +42,18 @@ from materialize.text import counted
 if TYPE_CHECKING:
     import tensorflow as tf
 
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 _THUMBNAILS = 8
+
+
+def untraced(function: _Function) -> _Function:
+    """Marks `function` as `tf.autograph.experimental.do_not_convert` does, without TensorFlow.
+
+    AutoGraph would rewrite it and all that it calls, which takes seconds and changes `locals()`.
+    """
+    vars(function)["autograph_info__"] = None
+    return function
 
 
 class Cache:

@@ -1,20 +1,23 @@
-"""One finished cache in its store: finding it, and following it as it is extended or repaired."""
+"""One finished cache in its store: finding it, following its samples, and where they came from."""
 
 import contextlib
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from materialize.errors import CacheNotFoundError, CorruptCacheError, StaleCacheError
+import numpy as np
+from numpy.typing import NDArray
+
+from materialize.errors import CacheNotFoundError, CorruptCacheError, StaleCacheError, UsageError
+from materialize.limits import BATCH_BITS
 from materialize.schema.fields import Schema
-from materialize.storage.block import Span, cut
-from materialize.storage.digests import Digest, digest_of, rows_to_read
+from materialize.storage.block import BlockReader, Span, cut
 from materialize.storage.folder import DAMAGE_NOTE, as_folder, is_leftover
-from materialize.storage.history import Held, same_rows
 from materialize.storage.manifest import MANIFEST, Manifest, read_manifest
+from materialize.storage.snapshots import Digest, Held, digest_of, rows_to_read, same_rows
 from materialize.storage.stores import LocalStore, Store
-from materialize.storage.table import Columns, items_before
+from materialize.storage.table import AFTER, Columns, items_before
 from materialize.storage.verify import damage_error, evident_damage
 from materialize.text import counted
 
@@ -176,3 +179,28 @@ def mark_used(store: Store) -> None:
     if isinstance(store, LocalStore):
         with contextlib.suppress(OSError):
             os.utime(store.path)
+
+
+@dataclass(frozen=True)
+class Skipped:
+    """An input or item that `skip_errors` left out. An item's `id` is its number."""
+
+    id: int | str
+    error: str
+
+
+def input_ids(cache: StoredCache) -> NDArray[Any]:
+    inputs = cache.manifest.inputs
+    if inputs is None:
+        raise UsageError(
+            f"The cache at {cache.store.url} was not built from for_each, so its samples have no "
+            "inputs. Yield an id as a field, and read it with column()."
+        )
+    are_numbers = all(isinstance(name, int) for name in inputs.ids)
+    ids = np.array(inputs.ids, np.int64 if are_numbers else object)
+    items = [np.zeros(0, np.int64)]
+    for span in cache.spans():
+        with BlockReader(span, cache.schema) as reader:
+            items += [table[:, AFTER] >> BATCH_BITS for _, table in reader.tables()]
+    # A window goes over its inputs again and again.
+    return ids[np.concatenate(items) % len(ids)]

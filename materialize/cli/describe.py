@@ -18,10 +18,10 @@ from materialize.preview.labels import label_counts
 from materialize.reading.arrays import ArrayReader
 from materialize.schema.fields import Field
 from materialize.storage.block import Span, cut
-from materialize.storage.digests import rows_to_read, snapshot_of
 from materialize.storage.folder import DAMAGE_NOTE
 from materialize.storage.manifest import Manifest
 from materialize.storage.sizes import field_sizes
+from materialize.storage.snapshots import rows_to_read, snapshot_of
 from materialize.storage.stores import Store
 from materialize.storage.verify import any_damage, damage_error, evident_damage
 from materialize.text import counted

@@ -12,7 +12,7 @@ import click
 
 from materialize.building.options import FLAGS, REFERENCES, Flag
 from materialize.building.request import Request, make_request
-from materialize.cache.local_copy import open_for_python
+from materialize.cache.loading import open_for_python
 from materialize.cli.project import Importer, find_config, suggestion
 from materialize.cli.terminal import codec_pairs, keyword, literal, sample_count
 from materialize.errors import CacheNotFoundError, UsageError

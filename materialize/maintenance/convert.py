@@ -13,11 +13,11 @@ from materialize.schema.codecs import lossy_ingredients, parse_codecs
 from materialize.schema.fields import Schema, codec_of_each_field
 from materialize.storage.assembly import assembled
 from materialize.storage.folder import as_folder
-from materialize.storage.history import Held, refuse_other_cache
 from materialize.storage.manifest import Format, Manifest, read_manifest
 from materialize.storage.places import PathLike, open_store, same_place
 from materialize.storage.publish import publish
 from materialize.storage.recoding import check_changes
+from materialize.storage.snapshots import Held, refuse_other_cache
 from materialize.storage.stores import Store
 from materialize.storage.transfer import deliver, workspace
 

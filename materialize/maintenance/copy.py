@@ -2,9 +2,9 @@
 
 from materialize.cache.stored import mark_used, with_current_manifest
 from materialize.errors import UsageError
-from materialize.storage.history import Held, is_later, refuse_other_cache
 from materialize.storage.manifest import Manifest, readable_manifest
 from materialize.storage.places import PathLike, open_store, same_place
+from materialize.storage.snapshots import Held, is_later, refuse_other_cache
 from materialize.storage.stores import Store
 from materialize.storage.transfer import transfer
 

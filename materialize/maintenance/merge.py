@@ -10,7 +10,7 @@ import msgspec
 from materialize.building.planning.survey import describe
 from materialize.building.reports import warn_of_skips
 from materialize.cache import Cache, finished_manifest
-from materialize.cache.local_copy import open_for_python
+from materialize.cache.loading import open_for_python
 from materialize.errors import SampleError, SourceError, UsageError, warn
 from materialize.keys.code import short_hash
 from materialize.keys.key import Key
@@ -18,12 +18,12 @@ from materialize.limits import MAX_SAMPLES
 from materialize.schema.fields import Schema
 from materialize.schema.tree import Unstorable
 from materialize.storage.assembly import assembled
-from materialize.storage.history import Held, descended_from, is_later, refuse_other_cache
 from materialize.storage.manifest import MANIFEST, Manifest, readable_manifest
 from materialize.storage.places import PathLike, open_store, same_place
 from materialize.storage.publish import publish
 from materialize.storage.records import Inputs, Part, Record, conflicts
 from materialize.storage.segment import Segment
+from materialize.storage.snapshots import Held, descended_from, is_later, refuse_other_cache
 from materialize.storage.stores import Store
 from materialize.storage.table import cursor_of, item_at
 from materialize.storage.transfer import deliver, workspace

@@ -17,7 +17,7 @@ import numpy as np
 
 from materialize.errors import CacheNotFoundError, CorruptCacheError, SampleError, UsageError
 from materialize.schema.fields import DTYPES, numpy_dtype
-from materialize.storage.sstable import masked
+from materialize.storage.formats import masked
 
 _MAGIC = struct.pack("<Q", 0xDB4775248B80FB57)
 _FOOTER_BYTES = 48

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from materialize.errors import UsageError
 from materialize.schema.fields import Field, Schema, numpy_dtype
-from materialize.schema.tree import FIELD, Key, Tree, field_name, flatten_like
+from materialize.schema.tree import FIELD, Tree, flatten_like
 from materialize.storage.access import MappedFiles, are_worth_mapping
 from materialize.storage.block import BlockReader, Numbers, Rows, Span, rows_at
 from materialize.storage.table import Columns
@@ -132,22 +132,11 @@ def _unstacked(tree: Tree, fields: Iterator[NDArray[Any]], count: int) -> Iterat
 
 
 def fields_named(schema: Schema, name: Any) -> tuple[Tree, list[int]]:
-    """Finds a field, or a nest of them, by its top-level key or position, or by its dotted name."""
-    parts = dict(_parts_of(schema.tree))
-    name = int(name) if isinstance(name, np.integer) else name
-    if isinstance(name, str | int) and not isinstance(name, bool):
-        by_name = {field_name(path): path for path in parts if path or schema.tree == FIELD}
-        path = (name,) if (name,) in parts else by_name.get(name)  # type: ignore[arg-type]
-        if path is not None:
-            paths = enumerate(schema.tree.paths())
-            return parts[path], [at for at, whole in paths if whole[: len(path)] == path]
-    raise UsageError(f"There is no field {name!r}. Name one of {schema.tree.names()}.")
-
-
-def _parts_of(tree: Tree, path: tuple[Key, ...] = ()) -> Iterator[tuple[tuple[Key, ...], Tree]]:
-    yield path, tree
-    for key, child in zip(tree.keys, tree.children, strict=True):
-        yield from _parts_of(child, (*path, key))
+    """A field or a nest of them, and their numbers. Where a name fits both, it is the field."""
+    if numbers := schema.tree.positions(name):
+        return FIELD, numbers[:1]
+    path, tree = schema.tree.part(name)
+    return tree, [at for at, whole in enumerate(schema.tree.paths()) if whole[: len(path)] == path]
 
 
 def field_number(schema: Schema, name: Any) -> int:

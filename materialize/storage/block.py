@@ -79,7 +79,7 @@ class Block(msgspec.Struct, frozen=True, omit_defaults=True):
     shift: Annotated[int, msgspec.Meta(ge=-(2**61), le=2**61)] = 0
     # Whether the second table follows the first (see storage.table).
     has_raw_checks: bool = False
-    # For a shard, each field's digest (see storage.digests). Releases up to 0.2 wrote none.
+    # For a shard, each field's digest (see storage.snapshots). Releases up to 0.2 wrote none.
     digests: tuple[Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{32}\Z")], ...] = ()
 
     @property

@@ -66,7 +66,7 @@ class Manifest(msgspec.Struct, frozen=True):
     last_update: tuple[str, ...] = ()
     # The `shard_size` that a `for_each` cache was last built with, or 0 if none was given.
     shard_size: Count = 0
-    # The snapshots that this cache has had, oldest first (see storage.history).
+    # The snapshots that this cache has had, oldest first (see storage.snapshots).
     earlier: tuple[_Hex, ...] = ()
 
     @property

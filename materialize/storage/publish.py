@@ -11,11 +11,11 @@ import msgspec
 
 from materialize.errors import CorruptCacheError
 from materialize.storage.folder import DAMAGE_NOTE, JOURNAL, LOCK, Folder, as_folder, is_leftover
-from materialize.storage.history import succeeding
 from materialize.storage.journal import drop_chunks_of_damaged_notes
 from materialize.storage.manifest import MANIFEST, Manifest, read_manifest, readable_manifest
 from materialize.storage.packed import PackedStore
 from materialize.storage.places import empty, remove_if_empty, staging_folder
+from materialize.storage.snapshots import succeeding
 from materialize.storage.stores import Store
 
 

@@ -11,7 +11,6 @@ import numpy as np
 
 from materialize.schema.fields import Field, Schema
 from materialize.storage.block import Block, BlockReader, File, RowGroup, Span
-from materialize.storage.digests import with_digests
 from materialize.storage.files import (
     LINE,
     checksum,
@@ -20,8 +19,9 @@ from materialize.storage.files import (
     sync,
     temporary_name,
 )
-from materialize.storage.hdf5_format import Hdf5Writer
+from materialize.storage.formats import Hdf5Writer, TfWriter
 from materialize.storage.manifest import Format
+from materialize.storage.snapshots import with_digests
 from materialize.storage.stores import LocalStore
 from materialize.storage.table import (
     AFTER,
@@ -34,7 +34,6 @@ from materialize.storage.table import (
     guards,
     raw_check_rows,
 )
-from materialize.storage.tf_format import TfWriter
 
 
 class Writer(Protocol):

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from materialize import CorruptCacheError, StaleCacheError, UsageError, build, load
-from materialize.cache import reader
+from materialize.cache import view as views
 from materialize.maintenance.catalog import is_being_read
 from materialize.maintenance.copy import copy
 from materialize.storage import access, block, verify
@@ -35,7 +35,7 @@ def as_if_large(monkeypatch):
 @pytest.fixture(params=["mapped", "larger than memory"])
 def held(request, monkeypatch):
     """Every reader holds its files from its first read, as a loader's soon does."""
-    monkeypatch.setattr(reader, "_MANY_SAMPLES", -1)
+    monkeypatch.setattr(views, "_MANY_SAMPLES", -1)
     if request.param != "mapped":
         monkeypatch.setattr(access, "memory_bytes", lambda: 1000)
     return request.param
