@@ -18,6 +18,7 @@ import inspect
 import itertools
 import linecache
 import os
+import sys
 import threading
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
@@ -38,6 +39,7 @@ _PADDING_OPS = {"NOP", "PUSH_NULL", "EXTENDED_ARG"}
 # From Python 3.14, the last stands for the second in a class's annotations.
 _GLOBAL_LOADS = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"}
 _KIND_FLAGS = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS | inspect.CO_GENERATOR
+_MAGIC_CALLS = ("run_cell_magic", "run_line_magic")
 _PARSING_ATTEMPTS = 5
 
 _one_at_a_time = threading.RLock()
@@ -61,10 +63,11 @@ class CodeFacts(NamedTuple):
     words: frozenset[str]
     # The members that it takes from modules, by `from module import member`.
     imported_names: frozenset[str]
-    # For these three, see the functions of the same names.
+    # For these four, see the functions of the same names.
     passed_on: frozenset[str]
     write_only: dict[str, list[Call]]
     only_records: bool
+    calls: frozenset[str]
 
 
 @contextlib.contextmanager
@@ -89,16 +92,15 @@ def short_hash(data: str | bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:32]
 
 
-def facts_of(code: CodeType) -> CodeFacts:
+def facts_of(code: CodeType, in_magic: bool = False) -> CodeFacts:
+    """With `in_magic`, the code's text is looked for among the arguments of IPython's magics."""
     codes = list(_nested(code))
     instructions = (op for inner in codes for op in dis.get_instructions(inner))
     ops = [op for op in instructions if op.opname != "EXTENDED_ARG"]
     global_names = {op.argval for op in ops if op.opname in _GLOBAL_LOADS}
     constants = (constant for inner in codes for constant in inner.co_consts)
-    tree = _find(code)
-    if tree is None:
-        linecache.checkcache(code.co_filename)
-        tree = _find(code)
+    texts = _texts_in_magics(code.co_name) if in_magic else _texts_of_file(code.co_filename)
+    tree = next(filter(None, (_find(code, text) for text in texts)), None)
     text = repr(_behaviour(code)) if tree is None else _dump(tree, _HEADER_FIELDS)
     return CodeFacts(
         digest=short_hash(text),
@@ -111,6 +113,7 @@ def facts_of(code: CodeType) -> CodeFacts:
         passed_on=frozenset(_passed_on(ops)),
         write_only={} if tree is None else _write_only(tree),
         only_records=tree is not None and _only_records(tree),
+        calls=frozenset(() if tree is None else _calls(tree)),
     )
 
 
@@ -142,9 +145,36 @@ class _Definition(NamedTuple):
     tree: ast.AST
 
 
-def _find(code: CodeType) -> ast.AST | None:
+def _texts_of_file(file: str) -> Iterator[str]:
+    yield "".join(linecache.getlines(file))
+    linecache.checkcache(file)
+    yield "".join(linecache.getlines(file))
+
+
+def is_in_magic(code: CodeType) -> bool:
+    """`%%time` and its like compile their cell under a name that has no text."""
+    return code.co_filename.startswith(("<timed ", "<magic-", "<string>")) and bool(_shell())
+
+
+def _shell() -> Any:
+    return getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+
+
+def _texts_in_magics(name: str) -> Iterator[str]:
+    """The latest first. IPython has turned each magic into a call, with its code as text."""
+    for file in reversed(list(linecache.cache)):
+        cell = "".join(linecache.getlines(file)) if len(linecache.cache.get(file, ())) > 1 else ""
+        if "_magic(" not in cell or (name.isidentifier() and name not in cell):
+            continue
+        with contextlib.suppress(SyntaxError):
+            for node in ast.walk(parsed(cell)):
+                if isinstance(node, ast.Call) and getattr(node.func, "attr", "") in _MAGIC_CALLS:
+                    texts = (one.value for one in node.args[-1:] if isinstance(one, ast.Constant))
+                    yield from map(_shell().transform_cell, texts)
+
+
+def _find(code: CodeType, text: str) -> ast.AST | None:
     """The tree, nearest to the code's own line, that compiles to the same code."""
-    text = "".join(linecache.getlines(code.co_filename))
     flags = code.co_flags & __future__.annotations.compiler_flag
     anonymous = code.co_name.startswith("<")
     candidates = _definitions(text, flags, anonymous).get(code.co_name, [])
@@ -267,6 +297,15 @@ def _only_records(method: ast.AST) -> bool:
         if variables != [method.args.args[0].arg]:
             return False
     return True
+
+
+def _calls(function: ast.AST) -> Iterator[str]:
+    """`a.b.c(d=1)` gives "b.c" and "c(d="."""
+    for node in ast.walk(function):
+        if isinstance(node, ast.Call) and isinstance(method := node.func, ast.Attribute):
+            yield from (f"{method.attr}({keyword.arg}=" for keyword in node.keywords)
+            if isinstance(method.value, ast.Attribute):
+                yield f"{method.value.attr}.{method.attr}"
 
 
 def _is_remark(node: object) -> bool:

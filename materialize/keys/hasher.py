@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import hashlib
+import sys
 from collections.abc import Callable, Iterable, Mapping, Set, Sized
 from dataclasses import dataclass
 from typing import Any
@@ -87,6 +88,11 @@ class Exemptions:
 _NUMBERS = frozenset({type(None), bool, int, float, complex, type(...)})
 _WIDEST_DECIMAL = 2**128
 _MOST_TEXTS = 256
+# The libraries whose objects hold only what the user put there, under the user's names.
+_HOLD_SETTINGS = sys.stdlib_module_names | {
+    "absl", "addict", "box", "easydict", "ml_collections", "mmengine", "munch", "omegaconf",
+    "pandas", "wandb", "yacs",
+}  # fmt: skip
 # A larger container holds data, and its items get no details of their own.
 _MOST_NAMED: dict[type, int] = {list: 64, tuple: 64, dict: 256}
 
@@ -177,6 +183,8 @@ class Hasher:
             place = _unnamed(place)
         elif self._is_machinery(value):
             place = dataclasses.replace(place, searchable=False, in_library=True)
+        elif not self._rules.project.defines(kind) and package_of(kind) not in _HOLD_SETTINGS:
+            place = dataclasses.replace(place, in_library=True)
         return self.digest(content_of(value, self._rules, self._reach), place)
 
     def _is_machinery(self, value: Any) -> bool:
@@ -222,7 +230,7 @@ class Hasher:
         if self._exemptions.ignores(place) or self._exemptions.is_reseeded(value, place):
             return self._as_stored(value, place)
         digest = self.digest(value, place)
-        self.details.add(place, digest)
+        self.details.add(place, digest, value)
         return digest
 
     def _as_stored(self, value: Any, place: Place) -> str | None:

@@ -1,12 +1,21 @@
 """A key: the named ingredients that decide a source's samples, and how two keys differ."""
 
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from materialize.keys.code import short_hash
-from materialize.keys.places import GENERATOR, SEPARATOR, SIZE, Place, can_be_spelled, spelling
+from materialize.keys.places import (
+    GENERATOR,
+    NO_SETTING,
+    SEPARATOR,
+    SIZE,
+    Place,
+    can_be_spelled,
+    spelling,
+)
 from materialize.keys.walker import CHECK, DTYPES, LABELS
 from materialize.text import counted
 
@@ -217,7 +226,7 @@ def _advice_on(changes: list[Change], names_read: Set[str]) -> list[str]:
     lines = []
     if any("the source" in change.text for change in changes):
         lines.append(_RANDOM_OBJECT)
-    if can_be_ignored:
+    if can_be_ignored and all(_is_setting(place.setting) for place in places):
         lines.append(_offer_for_read(paths))
     return lines
 
@@ -229,8 +238,22 @@ def _places_to_ignore(changes: list[Change]) -> list[Place]:
         place = change.place
         if place is None or not place.variable or not can_be_spelled(place.names()):
             return []
+        # A library may keep its data under any name, and a path stands for its file's content.
+        if place.in_library or _names_a_file(place.setting):
+            return []
         places.append(place)
     return places
+
+
+def _names_a_file(value: Any) -> bool:
+    return isinstance(value, str | os.PathLike) and os.path.isfile(value)
+
+
+def _is_setting(value: Any) -> bool:
+    """Whether it is a number or a word, as opposed to an array, a table or a folder of data."""
+    if isinstance(value, str | os.PathLike):
+        return not os.path.isdir(value)
+    return value is not NO_SETTING
 
 
 def _is_unread(place: Place, names_read: Set[str]) -> bool:
@@ -238,7 +261,7 @@ def _is_unread(place: Place, names_read: Set[str]) -> bool:
     names = place.names()
     is_a_member = len(names) > 1 and names[-1].isidentifier()
     is_an_argument = bool(place.steps and place.steps[-1].is_argument)
-    if not is_a_member or is_an_argument or place.in_library:
+    if not is_a_member or is_an_argument:
         return False
     return names[-1] not in names_read
 

@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import inspect
 import textwrap
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from materialize.keys.code import parsed, without_warnings
@@ -18,12 +18,22 @@ from materialize.keys.project import Rules
 
 # Positions in what `__reduce_ex__` returns.
 _ARGUMENTS, _STATE, _DICT_ITEMS = 1, 2, 4
+_ENTRY_POINTS = ("__call__", "forward", "randomize")
+ABSENT = object()
 
 
 def as_pickle_sees(
-    value: Any, rules: Rules, contents: tuple[str, ...] = (), without: Collection[str] = ()
+    value: Any,
+    rules: Rules,
+    contents: tuple[str, ...] = (),
+    without: Collection[str] = (),
+    unused: Mapping[str, Any] | None = None,
 ) -> Any:
-    """Raises if the object refuses. For `contents` see `Attributes`; `without` are left out."""
+    """Raises if the object refuses. For `contents` see `Attributes`; `without` are left out.
+
+    `unused` are attributes as they were before its first use, which may be `ABSENT`. They stand in
+    for the present ones, so that a used object has the key that a new one always had.
+    """
     reducer: Any = copyreg.dispatch_table.get(type(value))
     with without_warnings():
         reduced = reducer(value) if reducer else value.__reduce_ex__(4)
@@ -35,7 +45,8 @@ def as_pickle_sees(
     items = [list(item) if isinstance(item, Iterator) else item for item in reduced]
     if len(items) > _STATE:
         skipped = {*without, *_private_memos(value, items[_STATE], rules)}
-        items[_STATE] = _state(value, _without(items[_STATE], skipped, rules), contents)
+        state = _as_unused(_without(items[_STATE], skipped, rules), unused or {}, rules)
+        items[_STATE] = _state(value, state, contents)
     if len(items) > _DICT_ITEMS and items[_DICT_ITEMS] is not None:
         items[_DICT_ITEMS] = Group(list, items_of(items[_DICT_ITEMS]))
     items[_ARGUMENTS] = _arguments(value, items[_ARGUMENTS], rules)
@@ -56,6 +67,16 @@ def _without(state: Any, names: Collection[str], rules: Rules) -> Any:
     if type(state) is dict and not state.keys().isdisjoint(names) and rules.uses_new_rule():
         return {name: item for name, item in state.items() if name not in names}
     return state
+
+
+def _as_unused(state: Any, unused: Mapping[str, Any], rules: Rules) -> Any:
+    if type(state) is not dict:
+        return state
+    is_used = any(state.get(name, fresh) is not fresh for name, fresh in unused.items())
+    if not is_used or not rules.uses_new_rule(after=2):
+        return state
+    items = ((name, unused.get(name, item)) for name, item in state.items())
+    return {name: item for name, item in items if item is not ABSENT}
 
 
 def _arguments(value: Any, arguments: Any, rules: Rules) -> Any:
@@ -86,10 +107,35 @@ def _fields(names: Any, values: Any) -> list[Named]:
     return [Named(attribute(name), value) for name, value in pairs]
 
 
-_ENTRY_POINTS = ("__call__", "forward", "randomize")
+def before_calls(value: object, rules: Rules, *methods: str) -> dict[str, Any]:
+    """For `unused`: what a library's `methods` assign, as its constructor leaves it."""
+    kind: Any = type(value)
+    # The user's own class counts whole.
+    library_class = next(base for base in kind.__mro__ if not rules.project.defines(base))
+    unused = dict(_before_calls(library_class, methods))
+    for base in kind.__mro__[: kind.__mro__.index(library_class)]:
+        for member in filter(inspect.isfunction, vars(base).values()):
+            for name in member.__code__.co_names:
+                unused.pop(name, None)
+    return unused
+
+
+@functools.lru_cache(1024)
+def _before_calls(kind: type, methods: tuple[str, ...]) -> dict[str, Any]:
+    reached = _methods_reached(kind, methods)
+    unused = {name: ABSENT for method in reached for name, _ in _assignments(method)}
+    for constructor in _methods_reached(kind, ("__init__",)):
+        for name, value in _assignments(constructor):
+            if isinstance(value, ast.Constant) and unused.get(name, ...) in (ABSENT, value.value):
+                unused[name] = value.value
+            else:
+                # It may come from an argument, and is then a setting.
+                unused.pop(name, None)
+    return unused
 
 
 def scratch_attributes(transform: object) -> frozenset[str]:
+    """Those in which a transform notes what it did last. Its next call overwrites them."""
     kind: Any = type(transform)
     return _of_class(kind)
 

@@ -4,11 +4,14 @@ A detail is the hash of one part, by which a change gets a path. Its name is its
 then each step of the path, with tabs between them.
 """
 
+import datetime
 import difflib
+import numbers
 import os
 import re
+import uuid
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from materialize.errors import UsageError
@@ -108,6 +111,8 @@ _MOST_IN_AN_INGREDIENT = 1500
 _MOST_IN_ALL = 5000
 _DEEPEST = 12
 _LONGEST_STEP = 100
+_SETTINGS = (type(None), numbers.Number, str, os.PathLike, datetime.date, uuid.UUID)
+NO_SETTING = object()
 
 
 @dataclass(frozen=True)
@@ -124,6 +129,11 @@ class Place:
     searchable: bool = True
     # Whether the value belongs to a library's object, whose code may read all of it.
     in_library: bool = False
+    # The number or word that lies there, as opposed to an array or a table.
+    setting: Any = NO_SETTING
+
+    def holding(self, value: Any) -> "Place":
+        return replace(self, setting=value) if issubclass(type(value), _SETTINGS) else self
 
     @property
     def detail_name(self) -> str | None:
@@ -162,7 +172,7 @@ class Details:
             return False
         return len(place.steps) < self._depths.get(place.ingredient, _DEEPEST)
 
-    def add(self, place: Place, text: str) -> None:
+    def add(self, place: Place, text: str, value: Any = NO_SETTING) -> None:
         name, depth = place.detail_name, len(place.steps or ())
         if not name or not place.steps or len(place.steps[-1].stored) > _LONGEST_STEP:
             return
@@ -171,7 +181,7 @@ class Details:
         levels = self._levels.setdefault(place.ingredient, [])
         while len(levels) < depth:
             levels.append({})
-        levels[depth - 1][name] = Detail(place, text)
+        levels[depth - 1][name] = Detail(place.holding(value), text)
         while sum(map(len, levels)) > _MOST_IN_AN_INGREDIENT:
             levels.pop()
             self._depths[place.ingredient] = len(levels)

@@ -191,6 +191,8 @@ class Reach:
     # The attributes that it reads, and the members of modules that it imports by name.
     attributes: set[str] = field(default_factory=set)
     imported_names: set[str] = field(default_factory=set)
+    # The methods that it calls, as in `CodeFacts`.
+    calls: set[str] = field(default_factory=set)
     # The names whose values it uses whole, and may hand to other code.
     passed_on: set[str] = field(default_factory=set)
     # The libraries that it mentions, and the user's modules that it lies in.

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from materialize.keys import libraries
-from materialize.keys.code import CodeFacts, Import, facts_of
+from materialize.keys.code import CodeFacts, Import, facts_of, is_in_magic
 from materialize.keys.hasher import Exemptions, Hasher
 from materialize.keys.libraries.pipelines import attributes_of
 from materialize.keys.members import (
@@ -82,7 +82,7 @@ class Walker:
 
     def _add_at(self, place: Place, value: Any, holder: Any) -> None:
         name = place.ingredient
-        self.places[name], self.holders[name] = place, holder
+        self.places[name], self.holders[name] = place.holding(value), holder
         if id(value) not in self.reach.seen and is_plain_instance(value, self.rules.project):
             self._add_by_attribute(place, value)
             return
@@ -227,10 +227,11 @@ class _Definitions:
         return f"generator {name} paused at {frame.f_lasti}"
 
     def _code(self, name: str, code: types.CodeType, namespace: Mapping[str, Any]) -> CodeFacts:
-        facts = facts_of(code)
+        facts = facts_of(code, is_in_magic(code) and self._walker.rules.uses_new_rule(after=2))
         self._walker.ingredients[f"code of {name}"] = facts.digest
         self._reach.names.update(facts.names)
         self._reach.passed_on.update(facts.passed_on)
+        self._reach.calls.update(facts.calls)
         self._reach.words.update(facts.words)
         self._reach.attributes.update(facts.attributes)
         self._reach.imported_names.update(facts.imported_names)

@@ -296,6 +296,9 @@ class EachInput(Adapter):
                 f"{self.id_of(item)!r}. for_each needs a function that yields its samples: "
                 "write `yield` in place of `return`."
             )
+        if not isinstance(returned, Iterable):
+            # A map-style dataset need not raise IndexError at its end.
+            return (returned[index] for index in range(len(returned)))
         samples: Iterator[Any] = iter(returned)
         return samples
 
@@ -337,4 +340,5 @@ def _holds_samples(returned: Any) -> bool:
     """Whether it is a series of samples, and not one sample that happens to be iterable."""
     is_one_sample = isinstance(returned, tuple | Mapping | str | bytes | np.ndarray)
     is_tensor = hasattr(returned, "shape") and hasattr(returned, "dtype")
-    return isinstance(returned, Iterable) and not is_one_sample and not is_tensor
+    is_indexed = hasattr(returned, "__len__") and hasattr(returned, "__getitem__")
+    return (isinstance(returned, Iterable) or is_indexed) and not is_one_sample and not is_tensor

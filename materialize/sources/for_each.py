@@ -41,13 +41,14 @@ def for_each(
     fn: Callable[..., Iterable[Any]],
     *,
     id: Picker | None = None,
-    files: Picker | None = None,
+    files: Picker | Sequence[Picker] | None = None,
 ) -> ForEach:
     """Makes a source of what `fn(input)` or `fn(input, rng)` yields, input after input.
 
     Inputs are made on every core, and only the new and changed ones are ever made again. `inputs`
     is a sequence, or a data frame whose rows arrive as dicts. `id` names an input and seeds it,
-    and `files` gives the path or paths that it reads. Each is a column or a function.
+    and `files` gives the path or paths that it reads. Each is a column or a function, and `files`
+    may be a list of those.
 
         source = for_each(slides, crops_of, id="slide_id", files="path")
     """
@@ -61,10 +62,11 @@ def for_each(
     else:
         ids = [_checked_id(value, at) for at, value in enumerate(_picked(rows, "id", id))]
     refuse_repeated(ids, ids)
-    if files is None:
-        paths: list[tuple[str, ...]] = [()] * len(rows)
-    else:
-        paths = [_as_paths(value, at) for at, value in enumerate(_picked(rows, "files", files))]
+    pickers: Any = files if isinstance(files, list | tuple) else [] if files is None else [files]
+    paths: list[tuple[str, ...]] = [()] * len(rows)
+    for picker in pickers:
+        for at, value in enumerate(_picked(rows, "files", picker)):
+            paths[at] += _as_paths(value, at)
     return ForEach(rows, fn, ids, paths)
 
 

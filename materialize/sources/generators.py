@@ -4,6 +4,7 @@ To seed one more, subclass `Library` and add it to `LIBRARIES`.
 """
 
 import abc
+import copy
 import functools
 import random
 import sys
@@ -176,8 +177,18 @@ _LEAST_SYSTEM_SEED = 2**96
 
 def seed_of(generator: Any) -> Any:
     """The seed that either kind of generator was made with, or None if NumPy has not kept it."""
-    bits = getattr(generator, "bit_generator", None) or generator._bit_generator
-    return getattr(bits.seed_seq, "entropy", None)
+    return getattr(_bits_of(generator).seed_seq, "entropy", None)
+
+
+def _bits_of(generator: Any) -> Any:
+    return getattr(generator, "bit_generator", None) or generator._bit_generator
+
+
+def is_fresh(generator: Any) -> bool:
+    """Whether the state is still the one that its seed gave. `set_state` leaves the seed behind."""
+    bits = _bits_of(generator)
+    fresh = type(bits)(bits.seed_seq)
+    return bool(fresh.random_raw() == copy.deepcopy(bits).random_raw())
 
 
 def could_be_the_systems(seed: Any) -> bool:

@@ -26,7 +26,7 @@ from materialize.sources.adapters import (
 )
 from materialize.sources.kinds import Kind, is_image_flow, kind_of, name_of, wants_rng
 from materialize.sources.recipe import Recipe
-from materialize.sources.seeding import Seeder
+from materialize.sources.seeding import Seeder, Unseeded
 from materialize.text import counted
 
 WORK_IS_KEPT = "\nFinished samples are kept."
@@ -73,6 +73,8 @@ class OpenSource:
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
         self._warned: set[str] = set()
+        self.unseeded: Unseeded | None = None
+        self._has_drawn = False
         # Items that `peek` has begun.
         self._held: dict[int, Iterator[Encoded]] = {}
         with _blamed("while starting"):
@@ -144,6 +146,7 @@ class OpenSource:
     def _step(self, item: int, make: Callable[[], list[Encoded]]) -> list[Encoded]:
         samples: list[Encoded] = self._guarded(item, make)
         self._pass_on_warnings(samples)
+        self._look_for_unseeded()
         return samples
 
     def _guarded(self, item: int, run: Callable[[], Any]) -> Any:
@@ -171,6 +174,14 @@ class OpenSource:
                 if text not in self._warned:
                     self._warned.add(text)
                     warn(text)
+
+    def _look_for_unseeded(self) -> None:
+        is_first_draw, self._has_drawn = not self._has_drawn, True
+        if (found := self._seeder.take_unseeded()) and not self.unseeded:
+            self.unseeded = found
+            # The checks make a first sample twice, and so can name its fields as well.
+            if found.is_a_librarys or not is_first_draw:
+                warn(found.warning)
 
     def close(self) -> None:
         """Puts the caller's random state, and the source's own generators, back as they were."""

@@ -16,16 +16,25 @@ import os
 import random
 import sys
 import threading
+import traceback
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec, PathFinder
-from types import ModuleType
-from typing import Any
+from types import FrameType, ModuleType
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from materialize.sources.generators import LIBRARIES, Library, Restore, forget_cached_ops
+from materialize.sources.generators import (
+    LIBRARIES,
+    Library,
+    Patch,
+    Restore,
+    forget_cached_ops,
+    is_fresh,
+    seed_of,
+)
 from materialize.sources.recipe import (
     OwnGenerator,
     find_own_generators,
@@ -78,6 +87,18 @@ class _ImportWatcher:
 
 # A source whose code names one of these gets it imported before its first draw.
 LAZY_LIBRARIES = ("tensorflow", "keras")
+_MOST_UNSEEDED = 64
+_REMEDIES = {
+    "gymnasium": "env.reset(seed=s) does not seed the action space: call env.action_space.seed(s) "
+    "as well."
+}
+
+
+class Unseeded(NamedTuple):
+    """A generator that was made with no seed while a source ran."""
+
+    warning: str
+    is_a_librarys: bool
 
 
 class Seeder:
@@ -92,6 +113,8 @@ class Seeder:
         # The source's own generators: those that `reseed` seeds, and all that are to be put back.
         self.seeded: list[OwnGenerator] = []
         self._borrowed: dict[OwnGenerator, Restore] = {}
+        # The generators that it has made with no seed, by the seed that the system gave them.
+        self._made_unseeded: dict[int, Unseeded] = {}
         # Where this source had got to, while another has the generators.
         self._own_left_at: list[Restore] = []
         self._globals_left_at: dict[Library, Restore] = {}
@@ -135,6 +158,9 @@ class Seeder:
     def take_over(self, *roots: Any) -> None:
         """From now on, seeds those generators too."""
         self.seeded = self.remember(*roots)
+        for own in self.seeded if self._made_unseeded else ():
+            if isinstance(own.generator, np.random.Generator) and is_fresh(own.generator):
+                self._made_unseeded.pop(seed_of(own.generator), None)
 
     def seed_the_unseeded(self, *roots: Any) -> None:
         """For an ordered source, which keeps every generator that its author has seeded."""
@@ -142,6 +168,15 @@ class Seeder:
             if own not in self._borrowed:
                 self._borrowed[own] = own.save()
             own.library.seed_generator(own.generator, self._seeds.named(f"unseeded {number}"))
+
+    def note_unseeded(self, seed: int, maker: FrameType) -> None:
+        if len(self._made_unseeded) < _MOST_UNSEEDED and (one := _unseeded(maker, self._modules)):
+            self._made_unseeded[seed] = one
+
+    def take_unseeded(self) -> Unseeded | None:
+        """A generator made since the last call, unless we took it over before it was drawn from."""
+        made, self._made_unseeded = self._made_unseeded, {}
+        return next(iter(made.values()), None)
 
     def hand_back(self) -> None:
         """Puts the source's own generators back as they were, and leaves them alone."""
@@ -157,9 +192,7 @@ class Seeder:
                     loan.end()
             _process.open.discard(self)
             if not _process.open:
-                _watcher.remove()
-                for library in LIBRARIES:
-                    library.release()
+                _remove_marks()
 
     def pause(self, libraries: list[Library], own_too: bool) -> None:
         for library in libraries:
@@ -226,6 +259,7 @@ class _Process:
         self.loan = _Loan(per_thread=False)
         # Our import finder and patches are in place for as long as there is one of these.
         self.open: weakref.WeakSet[Seeder] = weakref.WeakSet()
+        self.patch: Patch | None = None
 
     def after_fork(self) -> None:
         # The thread that held the lock may not exist in the child.
@@ -278,9 +312,61 @@ def between_turns() -> Iterator[None]:
 def _hand_to(seeder: Seeder) -> None:
     if _process.loan.holder is not seeder:
         _process.open.add(seeder)
-        _watcher.install()
+        _leave_marks()
     _process.loan.pass_to(seeder)
     _this_thread.loan.pass_to(seeder)
+
+
+def _leave_marks() -> None:
+    _watcher.install()
+    if _process.patch is None and hasattr(np.random.bit_generator, "randbits"):
+        _process.patch = Patch(np.random.bit_generator, "randbits", _noting_unseeded)
+
+
+def _remove_marks() -> None:
+    _watcher.remove()
+    for library in LIBRARIES:
+        library.release()
+    if _process.patch:
+        _process.patch.undo()
+        _process.patch = None
+
+
+def _noting_unseeded(randbits: Callable[[int], int]) -> Callable[[int], int]:
+    """NumPy calls this for the seed of a generator that was given none."""
+
+    def wrapper(bits: int) -> int:
+        seed = randbits(bits)
+        if _this_thread.running:
+            _this_thread.running[-1].note_unseeded(seed, sys._getframe(1))
+        return seed
+
+    return wrapper
+
+
+def _unseeded(maker: FrameType, modules: frozenset[str]) -> Unseeded | None:
+    """None if the seed may go unused: a copy, or a `RandomState(0)`, asks for one and drops it."""
+    names = set(maker.f_code.co_names)
+    if names.isdisjoint(("default_rng", "SeedSequence")) or names & {"RandomState", "jumped"}:
+        return None
+    package, where = str(maker.f_globals.get("__name__")).partition(".")[0], ""
+    for frame, line in traceback.walk_stack(maker):
+        module = str(frame.f_globals.get("__name__"))
+        if module in modules:
+            where = f" at line {line} of {frame.f_code.co_name}"
+            break
+        # We seed that one next, or it is a global of a library that is being imported.
+        if module == Patch.__module__ or module.startswith("importlib"):
+            return None
+        if module.startswith("materialize."):
+            break
+    is_a_librarys = maker.f_globals.get("__name__") not in modules
+    remedy = _REMEDIES.get(package, "Give it a seed drawn from an `rng` parameter or np.random.")
+    return Unseeded(
+        f"{package if is_a_librarys else 'The source'} makes a random generator with no seed{where}"
+        f". seed= does not reach it, so each build stores other values. {remedy}",
+        is_a_librarys,
+    )
 
 
 def _seed_imported(package: str) -> None:

@@ -86,3 +86,14 @@ def test_an_interrupted_cell_goes_on_where_it_stopped(notebook, tmp_path):
     assert notebook.error_of(BUILD) is None
     assert [i for i, _ in load(tmp_path / "cache")] == list(range(40))
     assert len(log.lines()) - len(calls) < 40
+
+
+def test_timing_a_cell_is_no_change(notebook, tmp_path):
+    log = Log(tmp_path / "calls.log")
+    one_line = "build(indexed(lambda i: crop(i, np.random)), 2, 'other', workers=1)"
+    assert not any(map(notebook.error_of, ["PAUSE = 0", DEFINITIONS, BUILD, one_line]))
+    calls = log.lines()
+    timed = [f"%%time\n{DEFINITIONS}\n%pwd\n{BUILD}", f"%time {one_line}"]
+    assert not any(map(notebook.error_of, timed))
+    assert log.lines() == calls
+    assert notebook.error_of(timed[0].replace("random(3)", "random(4)")) == "StaleCacheError"

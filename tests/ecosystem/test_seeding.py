@@ -1,11 +1,12 @@
 """PyTorch and OpenCV follow `seed`, and the caller keeps its own state."""
 
 import cv2
+import gymnasium
 import numpy as np
 import pytest
 import torch
 
-from materialize import build, indexed, load
+from materialize import MaterializeWarning, build, for_each, indexed, load
 from tests.support.helpers import contents, run_python
 
 
@@ -85,3 +86,26 @@ materialize.build(source, 2, sys.argv[1], workers=1)
 print(methods() == before)
 """
     assert run_python("-c", script, path) == "True\n"
+
+
+def episode(seed, seeds_actions):
+    env = gymnasium.make("CartPole-v1")
+    observation, _ = env.reset(seed=seed)
+    if seeds_actions:
+        env.action_space.seed(seed)
+    yield observation
+    for _ in range(3):
+        yield env.step(env.action_space.sample())[0]
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_gymnasiums_unseeded_actions_are_named_and_the_remedy_works(workers, tmp_path):
+    def built(name, seeds_actions, workers):
+        source = for_each(range(4), episode)
+        build(source, None, tmp_path / name, args=[seeds_actions], workers=workers)
+        return contents(tmp_path / name)
+
+    with pytest.warns(MaterializeWarning, match=r"of episode.*action_space\.seed") as said:
+        built("unseeded", False, workers)
+    assert len(said) == 1
+    assert built("a", True, workers) == built("b", True, 1)

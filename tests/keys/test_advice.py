@@ -85,3 +85,28 @@ def test_rebuild_comes_first_and_ignore_only_if_it_is_enough(path, tmp_path):
     with pytest.raises(StaleCacheError, match=r"labels\.txt") as caught:
         build(cell(edited)["source"], 1, path)
     assert "ignore=" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "setup",
+    [
+        "V = np.arange(3) * 7",
+        "V = list(range(700))",
+        "V = ROOT / 'labels-7.csv'",
+        "V = {'table': str(ROOT / 'labels-7.csv')}",
+        "V = ROOT / 'slides-7'",
+        "V = np.poly1d([1.0]); V.scale = 7",
+    ],
+)
+def test_data_is_never_offered(setup, tmp_path):
+    for number in "67":
+        (tmp_path / f"labels-{number}.csv").touch()
+        (tmp_path / f"slides-{number}").mkdir()
+
+    def key_with(number):
+        root = f"import pathlib\nROOT = pathlib.Path({str(tmp_path)!r})\n"
+        return key_of(reading(root + setup.replace("7", number)))
+
+    old, new = key_with("7"), key_with("6")
+    assert since(old, new)
+    assert "ignore=" not in new.advice(old.ingredients, old.details)

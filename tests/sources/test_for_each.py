@@ -10,6 +10,7 @@ import pytest
 from materialize import (
     MaterializeWarning,
     SourceError,
+    StaleCacheError,
     UsageError,
     build,
     for_each,
@@ -219,3 +220,33 @@ def test_the_progress_line_of_an_update_tells_made_from_kept(path, capsys):
     assert "kept" not in capsys.readouterr().err
     make(table("axbcd"), path, progress=None, on_stale="rebuild")
     assert "3 made, 12 kept" in capsys.readouterr().err
+
+
+class Windows:
+    """Like many a PyTorch dataset, it takes any index."""
+
+    def __init__(self, start):
+        self.start = start
+
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        return self.start + index
+
+
+def test_the_function_may_return_a_map_style_dataset(path):
+    assert list(build(for_each([10, 20], Windows), None, path, workers=1)) == [10, 11, 20, 21]
+
+
+@pytest.mark.parametrize("column", ["image", "label"])
+def test_files_may_be_several_columns(column, path, tmp_path):
+    rows = [{name: tmp_path / f"{id}.{name}" for name in ("image", "label")} for id in "ab"]
+    for row in rows:
+        for file in row.values():
+            file.write_text("1")
+    source = for_each(rows, lambda row: [1], id=lambda r: r["image"].stem, files=["image", "label"])
+    build(source, None, path, workers=1)
+    rows[1][column].write_text("2")
+    with pytest.raises(StaleCacheError, match="'b'"):
+        build(source, None, path, workers=1)

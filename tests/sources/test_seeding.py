@@ -1,3 +1,4 @@
+import copy
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -5,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from materialize import SourceError, build, indexed
+from materialize import MaterializeWarning, SourceError, build, indexed
 from materialize.sources.open_source import OpenSource
 from materialize.sources.recipe import Recipe
 from materialize.sources.seeds import Seeds
@@ -100,10 +101,11 @@ def test_narrow_seeds_never_collide():
 def test_a_build_leaves_no_finder_and_no_patch(path):
     script = """
 import os, random, sys, materialize
+from numpy.random import bit_generator
 
 def marks():
     ours = [finder for finder in sys.meta_path if "materialize" in type(finder).__module__]
-    return id(sys.meta_path), ours, os.urandom, random._urandom, random.Random.seed
+    return id(sys.meta_path), ours, os.urandom, random.Random.seed, bit_generator.randbits
 
 before = marks()
 materialize.build(materialize.indexed(lambda i: i), 3, sys.argv[1], workers=1)
@@ -123,3 +125,38 @@ with warnings.catch_warnings(record=True) as said:
 print(*sorted({str(one.message).partition(" cannot be seeded")[0].split()[-1] for one in said}))
 """
     assert run_python("-c", script, path) == "3\nalbumentations cv2 monai torch\n"
+
+
+def rare_event(i):
+    return np.random.default_rng().random() < 1e-9
+
+
+def unseeded_later():
+    yield False
+    while True:
+        yield rare_event(0)
+
+
+@pytest.mark.parametrize(
+    ("source", "workers"), [(indexed(rare_event), 1), (indexed(rare_event), 2), (unseeded_later, 1)]
+)
+def test_an_unseeded_generator_is_named_though_two_draws_agree(source, workers, path):
+    with pytest.warns(MaterializeWarning, match=r"no seed at line \d+ of rare_event") as said:
+        build(source, 8, path, workers=workers)
+    assert len(said) == 1
+
+
+class Noise:
+    def __init__(self):
+        self.rng = np.random.default_rng()
+
+    def __len__(self):
+        return 3
+
+    def __getitem__(self, i):
+        return self.rng.random(), np.random.RandomState(i).rand(), copy.deepcopy(SHARED).random()
+
+
+def test_a_seed_of_the_systems_that_goes_unused_gives_no_warning(tmp_path):
+    first, second = (list(build(Noise, 3, tmp_path / name, workers=1)) for name in "ab")
+    assert first == second

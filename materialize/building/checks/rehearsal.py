@@ -35,6 +35,7 @@ from materialize.building.process import Died, Process
 from materialize.building.request import Request
 from materialize.errors import MaterializeError, SampleError, SourceError
 from materialize.sources.adapters import Exhausted
+from materialize.sources.seeding import Unseeded
 from materialize.sources.shipping import ship
 
 _FIRST_ITEM = 0
@@ -69,10 +70,16 @@ class Rehearsal:
             # A cluster's workers may see data that the caller cannot.
             return
         if differing := differing_anywhere(here, on_workers):
-            self._explain(differing, items, shown[0][1])
+            self._explain(differing, items, shown[0][1], probe.source.unseeded)
+        else:
+            warn_of_unseeded(set(), probe.source.unseeded)
 
     def _explain(
-        self, differing: set[str], items: list[int], first_worker: tuple[DecodedSample, ...]
+        self,
+        differing: set[str],
+        items: list[int],
+        first_worker: tuple[DecodedSample, ...],
+        seen: Unseeded | None,
     ) -> None:
         with child_probe(self._payload, self._scope, self._stop) as third:
             first_draws = [third.first_sample(item) for item in items]
@@ -86,8 +93,7 @@ class Rehearsal:
                     break
         # The first worker was as new as this copy, and was asked the same.
         unseeded = unsteady & differing_anywhere(first_draws, first_worker)
-        if unseeded:
-            warn_of_unseeded(unseeded)
+        warn_of_unseeded(unseeded, seen)
         if stateful := (differing & unsteady) - unseeded:
             with probe_here(self._recipe, self._scope) as probe:
                 refuse_repeated_streams(probe, stateful, self._stop)

@@ -33,7 +33,7 @@ from materialize.schema.samples import Encoded
 from materialize.sources.adapters import Exhausted
 from materialize.sources.kinds import Kind, kind_of
 from materialize.sources.recipe import Recipe
-from materialize.sources.seeding import watching_entropy
+from materialize.sources.seeding import Unseeded, watching_entropy
 from materialize.storage.block import BlockReader, Span, cut
 from materialize.storage.manifest import Manifest
 from materialize.storage.segment import place_in_source
@@ -136,7 +136,13 @@ def _cursor_before(span: Span, schema: Schema) -> int:
         return int(table[0, AFTER])
 
 
-def warn_of_unseeded(fields: set[str]) -> None:
+def warn_of_unseeded(fields: set[str], seen: Unseeded | None) -> None:
+    """`fields` differed when a sample was made twice. A coin's may not have, by chance."""
+    if seen and (seen.is_a_librarys or not fields):
+        warn(seen.warning)
+        return
+    if not fields:
+        return
     warn(
         f"The same sample, made twice, differs in {in_words(fields)}, so each build stores other "
         "values. The source uses something that seed= does not reach, such as the clock or "
@@ -159,8 +165,7 @@ class SuspectSample:
         with contextlib.suppress(*_SOURCE_FAILED):
             with probe_here(self.recipe, self.scope) as probe:
                 again = probe.first_sample(self.item)
-            if fields := differing_fields(self.stored, again):
-                warn_of_unseeded(fields)
+            warn_of_unseeded(differing_fields(self.stored, again), probe.source.unseeded)
 
 
 def watch_first_sample(producer: Producer, item: int) -> SuspectSample | None:

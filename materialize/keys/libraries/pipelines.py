@@ -1,11 +1,15 @@
 """Transforms, datasets and progress bars. They count by their settings, not by their last use."""
 
 import copy
+import functools
+import inspect
 import sys
 from typing import Any
 
+import numpy as np
+
 from materialize.keys.libraries.randomness import chosen_seed, is_seeded_by_the_system
-from materialize.keys.objects import as_pickle_sees, scratch_attributes
+from materialize.keys.objects import ABSENT, as_pickle_sees, before_calls, scratch_attributes
 from materialize.keys.parts import Attributes, Named, Unnamed, attribute
 from materialize.keys.project import Rules
 from materialize.sources.generators import unseeded_generators
@@ -17,6 +21,9 @@ _GENERATORS = {"random_generator", "py_random", "_random_generator", "_py_random
 _LOOKUP_TABLES = {"_key2func", "_available_keys"}
 # What a processor of boxes or keypoints noted of the last sample.
 _LAST_LABELS = {"label_manager", "label_encoders", "is_sequence_input", "is_numerical_label"}
+
+_TOKENIZER_NOTES = ("deprecation_warnings", "cache")
+_LOADED = ("data", "affine")
 
 
 def of_albumentations(value: Any, rules: Rules) -> Any:
@@ -38,6 +45,8 @@ def of_albumentations(value: Any, rules: Rules) -> Any:
 
 def of_monai(value: Any, rules: Rules) -> Any:
     """MONAI, whose random transforms keep a generator and whatever they drew from it last."""
+    if is_a(value, "monai", "ImageReader"):
+        return as_pickle_sees(value, rules, unused=before_calls(value, rules, "read", "get_data"))
     if not is_a(value, "monai", "Transform", "Randomizable"):
         return None
     skipped = {"_do_transform", "device", *scratch_attributes(value)} - {"R"}
@@ -164,3 +173,78 @@ def of_progress_bars(value: Any, rules: Rules) -> Any:
         wrapped = getattr(value, "iterable", None)
         return "inert" if wrapped is None else ("progress bar", wrapped)
     return "inert" if package_of(type(value)) == "tqdm" else None
+
+
+def of_gymnasium(value: Any, rules: Rules) -> Any:
+    """An environment is in some episode, which code that calls `reset` leaves behind."""
+    calls = rules.reach.calls
+    if is_a(value, "gymnasium", "Space"):
+        unused, is_seeded_again = {}, "action_space.seed" in calls
+    elif is_a(value, "gymnasium", "Env", "VectorEnv") and "reset" in rules.reach.attributes:
+        unused = before_calls(value, rules, "reset", "step", "render") | {"_cached_spec": None}
+        is_seeded_again = "reset(seed=" in calls
+    else:
+        return None
+    generator = vars(value).get("_np_random")
+    made_on_use = {"_np_random": ABSENT, "_np_random_seed": ABSENT}
+    if generator is None or is_seeded_again or is_seeded_by_the_system(generator, rules):
+        unused |= made_on_use if not is_a(value, "gymnasium", "Space") else {"_np_random": None}
+    else:
+        unused = {name: fresh for name, fresh in unused.items() if name not in made_on_use}
+    return as_pickle_sees(value, rules, unused=unused)
+
+
+def of_transformers(value: Any, rules: Rules) -> Any:
+    """Each call of a tokenizer leaves its padding and truncation in the native one behind it."""
+    if not is_a(value, "transformers", "PreTrainedTokenizerBase"):
+        return None
+    state = vars(value)
+    unused: dict[str, Any] = {name: {} for name in _TOKENIZER_NOTES if state.get(name)}
+    native = state.get("_tokenizer")
+    is_used_directly = not rules.reach.attributes.isdisjoint(("backend_tokenizer", "_tokenizer"))
+    if native is not None and (native.padding or native.truncation) and not is_used_directly:
+        unused["_tokenizer"] = plain = copy.deepcopy(native)
+        plain.no_padding()
+        plain.no_truncation()
+    return as_pickle_sees(value, rules, unused=unused)
+
+
+def of_sklearn(value: Any, rules: Rules) -> Any:
+    """A vectorizer notes the address of its stop words, and checks a given vocabulary on use."""
+    unused = {"_stop_words_id": ABSENT}
+    given, checked = getattr(value, "vocabulary", None), getattr(value, "vocabulary_", None)
+    if isinstance(given, list | tuple):
+        given = {word: number for number, word in enumerate(given)}
+    if type(given) is dict and given == checked:
+        unused |= {"vocabulary_": ABSENT, "fixed_vocabulary_": ABSENT}
+    return as_pickle_sees(value, rules, unused=unused)
+
+
+def of_networkx(value: Any, rules: Rules) -> Any:
+    """A graph keeps the views of itself that were asked for."""
+    members = {name: inspect.getattr_static(type(value), name, None) for name in dir(value)}
+    views = [name for name, member in members.items() if type(member) is functools.cached_property]
+    return as_pickle_sees(value, rules, unused=dict.fromkeys(views, ABSENT))
+
+
+def of_nibabel(value: Any, rules: Rules) -> Any:
+    """An image keeps the voxels that it has read. They count only if they were changed since."""
+    held = getattr(value, "_fdata_cache", None)
+    if held is None or not np.array_equal(held, np.asarray(value.dataobj, held.dtype), True):
+        return None
+    return as_pickle_sees(value, rules, unused={"_fdata_cache": None})
+
+
+def of_torchio(value: Any, rules: Rules) -> Any:
+    """As `of_nibabel`."""
+    if not is_a(value, "torchio", "Image") or not value._loaded or value.path is None:
+        return None
+    unused = dict.__new__(type(value))
+    vars(unused).update(vars(value), _loaded=False)
+    dict.update(unused, {name: item for name, item in value.items() if name not in _LOADED})
+    try:
+        again = copy.copy(unused)
+        is_as_read = all(np.array_equal(again[name], value[name]) for name in _LOADED)
+    except (OSError, RuntimeError):
+        return None
+    return as_pickle_sees(unused, rules) if is_as_read and rules.uses_new_rule(after=2) else None

@@ -4,7 +4,6 @@ Neither Python nor NumPy records who chose the seed, so that goes by how the num
 else it stands.
 """
 
-import copy
 import linecache
 import random
 import sys
@@ -14,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from materialize.keys.project import Project, Rules
-from materialize.sources.generators import could_be_the_systems, seed_of
+from materialize.sources.generators import could_be_the_systems, is_fresh, seed_of
 from materialize.sources.kinds import is_a
 
 UNSEEDED = "a generator seeded by the system"
@@ -26,7 +25,7 @@ def of_numpy_generator(value: Any, rules: Rules) -> Any:
     if isinstance(value, np.random.Generator):
         return UNSEEDED if is_seeded_by_the_system(value, rules) else value.bit_generator.state
     if type(value) is np.random.RandomState and is_seeded_by_the_system(value, rules):
-        if rules.reseeded or id(value) in rules.unseeded or _is_fresh(value):
+        if rules.reseeded or id(value) in rules.unseeded or is_fresh(value):
             return UNSEEDED
         # Its pickled form would hold the seed, which no longer says anything.
         return value.get_state(legacy=False) if rules.uses_new_rule() else None
@@ -52,13 +51,6 @@ def follows_its_seed(generator: np.random.Generator) -> bool:
     now, fresh = bits.state["state"], type(bits)(bits.seed_seq).state["state"]
     # PCG64 and Philox keep these as they draw.
     return all(np.array_equal(now.get(name, 0), fresh.get(name, 0)) for name in ("inc", "key"))
-
-
-def _is_fresh(generator: Any) -> bool:
-    """Whether the state is still the one that its seed gave. `set_state` leaves the seed behind."""
-    bits = generator._bit_generator
-    fresh = type(bits)(bits.seed_seq)
-    return bool(fresh.random_raw() == copy.deepcopy(bits).random_raw())
 
 
 _WORDS = 624
