@@ -15,6 +15,7 @@ from materialize.building.reports import (
     warn_if_record_is_full,
     warn_if_reused,
     warn_of_absent_files,
+    warn_of_empty_inputs,
     warn_of_skips,
     warn_of_varying_shapes,
 )
@@ -102,6 +103,7 @@ def _build(request: Request, folder: Folder, work: Work, stop: threading.Event) 
         with Run(request, folder, work, stop) as run:
             cache = run.make_samples()
     publish(folder, cache, ends_build=not run.leaves_work())
+    warn_of_empty_inputs(cache, folder, run.drawn_inputs if work.finished else None)
     if run.suspect:
         with request.running():
             run.suspect.warn_if_unseeded()

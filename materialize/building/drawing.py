@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 from materialize.building.watching import Copy
 from materialize.keys.scope import ReadScope
 from materialize.schema.fields import Schema
-from materialize.schema.samples import Encoded
+from materialize.schema.samples import Encoded, filled
 from materialize.schema.tree import Unstorable
 from materialize.sources.recipe import Recipe
 from materialize.storage.journal import write_chunk
@@ -43,6 +43,7 @@ class Committer:
         self._samples: list[Encoded] = []
         self._afters: list[int] = []
         self._schema: Schema | None = None
+        self._last_schema: Schema | None = None
         self._bytes, self._opens_stream = 0, False
         self._lock, self._closed = threading.RLock(), threading.Event()
         self._committed = time.monotonic()
@@ -68,6 +69,7 @@ class Committer:
                 self._commit()
                 self._opens_stream = True
             try:
+                sample = filled(sample, self._last_schema)
                 schema = self._schema.widened(sample.schema) if self._schema else sample.schema
                 fits = True
             except Unstorable:
@@ -75,7 +77,7 @@ class Committer:
                 # tell, so both are committed at once, in separate chunks.
                 self._commit()
                 schema, fits = sample.schema, False
-            self._schema, self._stop = schema, after
+            self._schema, self._last_schema, self._stop = schema, sample.schema, after
             self._samples.append(sample)
             self._afters.append(after)
             self._bytes += sum(map(len, sample.values))

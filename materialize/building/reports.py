@@ -1,6 +1,6 @@
 """What the user is told of a cache that is served, though not quite as it was asked for."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from materialize.building.planning.plan import Hit, Work
 from materialize.building.planning.survey import describe
@@ -10,6 +10,8 @@ from materialize.errors import warn
 from materialize.schema.fields import Schema
 from materialize.storage.manifest import Manifest
 from materialize.storage.records import ABSENT, MOST_READS, Skip
+from materialize.storage.segment import empty_inputs
+from materialize.storage.stores import Store
 from materialize.text import counted
 
 
@@ -42,6 +44,15 @@ def warn_of_absent_files(cache: Manifest) -> None:
                 f"files= gives a path that does not exist for {list_inputs(lacking)}, so a change "
                 "to the real file would go unnoticed. Give the same path that the function opens."
             )
+
+
+def warn_of_empty_inputs(cache: Manifest, store: Store, among: Collection[int] | None) -> None:
+    if empty := tuple(empty_inputs(cache, store, among)):
+        warn(
+            f"The function gave no sample for {list_inputs(empty)}, and no error. If that is not "
+            "as meant, check the data: some readers give nothing for a file that they cannot read. "
+            "cache.empty_inputs and `materialize info` list all such inputs."
+        )
 
 
 def warn_if_record_is_full(manifest: Manifest) -> None:

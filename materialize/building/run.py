@@ -69,6 +69,10 @@ class Run:
             )
         return self._assembler.finish(self._limits)
 
+    @property
+    def drawn_inputs(self) -> set[int]:
+        return self._assembler.drawn_inputs
+
     def leaves_work(self) -> bool:
         """Whether an unfinished build of more samples has made some that lie past a gap."""
         sequencer, unfinished = self._assembler.sequencer, self._work.unfinished

@@ -35,6 +35,7 @@ from materialize.sampling.options import Fields, PadTo, PadValue, Shuffle, read_
 from materialize.sampling.splits import Split
 from materialize.schema.fields import Schema
 from materialize.storage.manifest import Manifest
+from materialize.storage.segment import empty_inputs
 from materialize.storage.stores import LocalStore, Store
 from materialize.storage.verify import any_damage
 from materialize.text import counted
@@ -193,6 +194,13 @@ class Cache:
         """What `skip_errors` left out of the cache, or of the caches that a view was made from."""
         skips = (skip for part in self._distinct_parts() for skip in part.manifest.skipped)
         return [Skipped(skip.id, skip.error) for skip in skips]
+
+    @property
+    def empty_inputs(self) -> list[int | str]:
+        """The ids of the `for_each` inputs that gave no sample and did not fail."""
+        self._reader.reopen()
+        parts = self._distinct_parts()
+        return [name for part in parts for name in empty_inputs(part.manifest, part.store)]
 
     def _labels(self, option: str, field: str | int) -> Any:
         refuse_as_label(self._schema, field, option)

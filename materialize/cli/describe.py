@@ -20,6 +20,8 @@ from materialize.schema.fields import Field
 from materialize.storage.block import Span, cut
 from materialize.storage.folder import DAMAGE_NOTE
 from materialize.storage.manifest import Manifest
+from materialize.storage.records import InputId
+from materialize.storage.segment import empty_inputs
 from materialize.storage.sizes import field_sizes
 from materialize.storage.snapshots import rows_to_read, snapshot_of
 from materialize.storage.stores import Store
@@ -52,6 +54,9 @@ def info(path: str, config: str | None, as_json: bool) -> None:
     try:
         if damage := evident_damage(store, manifest):
             raise damage_error(store, damage)
+        tables = sum(shard.files[shard.table].size for shard in manifest.shards)
+        if store.is_local or tables <= _LARGEST_REMOTE_READ:
+            facts["empty_inputs"] = empty_inputs(manifest, store)
         is_cheap = store.is_local or stored_bytes(manifest) <= _LARGEST_REMOTE_READ
         if is_cheap and manifest.count:
             _add_what_must_be_read(facts, store, manifest)
@@ -174,6 +179,7 @@ def _input_facts(store: Store, manifest: Manifest, job: Job | None) -> dict[str,
         "inputs": len(manifest.inputs.ids) if manifest.inputs else None,
         "part": [part.index, part.count] if part else None,
         "skipped": [{"id": skip.id, "error": skip.error} for skip in manifest.skipped],
+        "empty_inputs": None,
         "last_update": list(manifest.last_update),
         "input_changes": _input_changes(store, job) if job and manifest.inputs else None,
     }
@@ -201,11 +207,21 @@ def _input_rows(facts: dict[str, Any]) -> dict[str, list[str]]:
     if facts["inputs"] is not None:
         rows["inputs"] = [f"{facts['inputs']:,}"]
     rows["skipped"] = _skip_lines(facts["skipped"])
+    rows["empty"] = _empty_lines(facts["empty_inputs"])
     rows["updated"] = [_harmless(line) for line in facts["last_update"]]
     if facts["input_changes"] is not None:
         changes = [_harmless(line) for line in facts["input_changes"]]
         rows["now"] = changes or ["the source has the same inputs"]
     return rows
+
+
+def _empty_lines(ids: list[InputId] | None) -> list[str]:
+    if not ids:
+        return []
+    names = ", ".join(map(repr, ids[:_MOST_SKIPS_SHOWN]))
+    if len(ids) > _MOST_SKIPS_SHOWN:
+        names += f" and {len(ids) - _MOST_SKIPS_SHOWN:,} more, which --json lists"
+    return [f"{counted(len(ids), 'input')} gave no sample: {names}"]
 
 
 def _skip_lines(skipped: list[dict[str, Any]]) -> list[str]:

@@ -23,6 +23,7 @@ _CHANNELS = (1, 3, 4)
 # A narrower table is more likely boxes or key points than a grey image.
 _SMALLEST_SIDE = 8
 _MOST_CLASSES = 32
+_MOST_BANDS = 16
 _CAPTION_LENGTH = 120
 
 _SIDE, _GAP, _MARGIN, _LINE = 144, 4, 14, 16
@@ -69,7 +70,21 @@ def _pixels(value: Any) -> NDArray[Any] | None:
         return array
     if min(array.shape[1:]) >= _SMALLEST_SIDE and array.shape[0] in _CHANNELS:
         return np.moveaxis(array, 0, -1)
+    has_bands_first = array.shape[0] < array.shape[2] or array.shape[2] > _MOST_BANDS
+    if has_bands_first and min(array.shape[1:]) >= _SMALLEST_SIDE:
+        return _side_by_side(array)[..., None]
     return array[..., :1] if min(array.shape[:2]) >= _SMALLEST_SIDE else None
+
+
+def _side_by_side(bands: NDArray[Any]) -> NDArray[Any]:
+    """The bands of a chip, or slices from all through a volume, in a grid."""
+    count, (height, width) = min(len(bands), _MOST_BANDS), bands.shape[1:]
+    shown = bands[np.linspace(0, len(bands) - 1, count).round().astype(int)]
+    across = math.ceil(math.sqrt(count))
+    down = math.ceil(count / across)
+    # The places that are left over take a value that does not widen the range.
+    grid = np.pad(shown, [(0, down * across - count), (0, 0), (0, 0)], constant_values=shown.min())
+    return grid.reshape(down, across, height, width).swapaxes(1, 2).reshape(down * height, -1)
 
 
 def _decoded(data: bytes) -> NDArray[Any] | None:

@@ -15,8 +15,9 @@ import tensorflow as tf
 from materialize.errors import MaterializeError
 from materialize.limits import MAX_SAMPLE_BYTES
 from materialize.reading.rows import from_bytes, require
-from materialize.schema.codecs import Codec, codec_named, levels_of
+from materialize.schema.codecs import Codec, Frames, codec_named, frames_of, levels_of
 from materialize.schema.compression import (
+    INT16_OFFSET,
     JPEG_FRAME,
     JPEG_FRAME_AT,
     JPEG_START,
@@ -86,19 +87,98 @@ def decode_rows(field: Field, name: str, raw: Any) -> Any:
             return tf.reshape(from_bytes(strings, field.dtype), (-1, *field.shape))
         return (strings, shapes) if field.shape else strings
 
-    if codec.kind == "jpeg":
-        values = checked(values, _is_jpeg_of(values, shapes))
-    elif codec.kind == "png":
-        values = checked(values, _is_png_of(values, shapes, _pixel_dtype(field)))
+    # No decoder may start before the shapes have passed.
+    with tf.control_dependencies([sizes]):
+        values = tf.identity(values)
     if field.decoded.row_bytes:
-        pixels = _each(lambda one: _numbers(field, codec, one), values, _pixel_dtype(field))
-        return _widened(field, codec, tf.reshape(pixels, (-1, *field.shape)))
-
-    def to_string(value: tf.Tensor) -> tf.Tensor:
-        return _as_string(_widened(field, codec, _numbers(field, codec, value)))
-
-    strings = _each(to_string, values, tf.string)
+        return _fixed_images(field, codec, values, shapes, checked)
+    if field.may_have_frames:
+        strings = _varying_frames(field, codec, values, shapes, checked)
+    else:
+        if codec.is_image:
+            values = checked(values, _is_image_of(field, codec, values, shapes))
+        strings = _each(
+            lambda one: _as_string(_widened(field, codec, _numbers(field, codec, one))),
+            values,
+            tf.string,
+        )
     return checked(strings, _lengths(strings) == sizes), shapes
+
+
+def _fixed_images(
+    field: Field, codec: Codec, values: tf.Tensor, shapes: tf.Tensor, checked: Checked
+) -> tf.Tensor:
+    if field.may_have_frames:
+        files, _ = _frame_files(
+            field, codec, values, _frames_of_rows(field, codec, shapes), checked
+        )
+    else:
+        files = checked(values, _is_image_of(field, codec, values, shapes))
+    pixels = _each(lambda one: _numbers(field, codec, one), files, _pixel_dtype(field))
+    frames = frames_of(codec.kind, field.shape)
+    if frames.rows > 1:
+        pixels = _transposed_back(pixels, frames.rows, frames.columns)
+    return _widened(field, codec, tf.reshape(pixels, (-1, *field.shape)))
+
+
+def _varying_frames(
+    field: Field, codec: Codec, values: tf.Tensor, shapes: tf.Tensor, checked: Checked
+) -> tf.Tensor:
+    """Each row's decoded bytes."""
+    frames = _frames_of_rows(field, codec, shapes)
+    files, row_of_file = _frame_files(field, codec, values, frames, checked)
+    pixels = _each(lambda one: _as_string(_numbers(field, codec, one)), files, tf.string)
+    joined = tf.strings.unsorted_segment_join(pixels, row_of_file, tf.size(values))
+
+    def restored(row: tuple[tf.Tensor, ...]) -> tf.Tensor:
+        data, rows, columns = row
+        numbers = _transposed_back(tf.io.decode_raw(data, _pixel_dtype(field)), rows, columns)
+        return _as_string(_widened(field, codec, numbers))
+
+    matrices = tf.maximum(frames.rows, 1), tf.maximum(frames.columns, 1)
+    return _each(restored, (joined, *matrices), tf.string)
+
+
+def _frames_of_rows(field: Field, codec: Codec, shapes: tf.Tensor) -> Frames:
+    def where(condition: tf.Tensor, yes: Any, no: Any) -> tf.Tensor:
+        return tf.where(condition, tf.cast(yes, tf.int64), tf.cast(no, tf.int64))
+
+    return frames_of(codec.kind, tf.unstack(shapes, len(field.shape), axis=1), where)
+
+
+def _frame_files(
+    field: Field, codec: Codec, values: tf.Tensor, frames: Frames, checked: Checked
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """The checked file of every row's every frame (see schema.compression), and the row of each."""
+    lengths = _lengths(values)
+    counts = checked(frames.images, (frames.images >= 0) & (frames.images <= lengths // 4))
+    listed = tf.maximum(counts - 1, 0)
+    ends = lengths - 4 * listed
+    index = tf.strings.reduce_join(tf.strings.substr(values, ends, 4 * listed))
+    sizes = tf.cast(from_bytes(index, "uint32"), tf.int64)
+    sizes = tf.RaggedTensor.from_row_lengths(sizes, listed, validate=False)
+    last_sizes = ends - tf.reduce_sum(sizes, 1)
+    last_sizes = checked(last_sizes, (last_sizes >= 0) & ((counts > 0) | (lengths == 0)))
+    has_last = tf.minimum(counts, 1)
+    lasts = tf.RaggedTensor.from_row_lengths(
+        tf.repeat(last_sizes, has_last), has_last, validate=False
+    )
+    sizes = tf.concat([sizes, lasts], 1)
+    bodies = tf.strings.reduce_join(tf.strings.substr(values, tf.zeros_like(ends), ends))
+    files = tf.strings.substr(bodies, tf.cumsum(sizes.values, exclusive=True), sizes.values)
+    row_of_file = sizes.value_rowids()
+    shapes = tf.gather(tf.stack([frames.height, frames.width, frames.channels], 1), row_of_file)
+    return checked(files, _is_image_of(field, codec, files, shapes)), row_of_file
+
+
+def _transposed_back(pixels: tf.Tensor, rows: Any, columns: Any) -> tf.Tensor:
+    return tf.transpose(tf.reshape(pixels, (-1, columns, rows)), (0, 2, 1))
+
+
+def _is_image_of(field: Field, codec: Codec, values: tf.Tensor, shapes: tf.Tensor) -> tf.Tensor:
+    if codec.kind == "jpeg":
+        return _is_jpeg_of(values, shapes)
+    return _is_png_of(values, shapes, _pixel_dtype(field))
 
 
 def _stated_sizes(field: Field, extents: tf.Tensor, checked: Checked) -> tf.Tensor:
@@ -119,13 +199,13 @@ def _lengths(strings: tf.Tensor) -> tf.Tensor:
     return tf.cast(tf.strings.length(strings), tf.int64)
 
 
-def _each(decode: Callable[[tf.Tensor], tf.Tensor], values: tf.Tensor, dtype: tf.DType) -> Any:
+def _each(decode: Callable[[Any], tf.Tensor], values: Any, dtype: tf.DType) -> Any:
     # Whole groups of rows are decoded side by side, which costs less than doing so within one.
     return tf.map_fn(decode, values, parallel_iterations=1, fn_output_signature=dtype)
 
 
 def _pixel_dtype(field: Field) -> tf.DType:
-    return tf.uint16 if field.dtype == "uint16" else tf.uint8
+    return tf.uint16 if field.dtype in ("uint16", "int16") else tf.uint8
 
 
 def _numbers(field: Field, codec: Codec, value: tf.Tensor) -> tf.Tensor:
@@ -140,6 +220,8 @@ def _numbers(field: Field, codec: Codec, value: tf.Tensor) -> tf.Tensor:
 
 def _widened(field: Field, codec: Codec, stored: tf.Tensor) -> tf.Tensor:
     """Step for step what `schema.values.widen` does, so that it rounds alike."""
+    if field.dtype == "int16":
+        return tf.cast(tf.cast(stored, tf.int32) - INT16_OFFSET, tf.int16)
     if not codec.bounds:
         return tf.cast(stored, field.dtype)
     levels = levels_of(codec, numpy_dtype(field.dtype))

@@ -1,12 +1,14 @@
 """Turns one field of a sample, of whatever type the source gave it, into a NumPy array."""
 
 import collections
+import decimal
+import fractions
 import functools
 import numbers
 import operator
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,9 @@ from materialize.schema.tree import TEXT, Unstorable, lost_attribute
 
 # Types that have nothing but what is stored of them.
 _WHOLE = frozenset({bool, int, float, complex, str, bytes, np.ndarray, *np.sctypeDict.values()})
+
+# Of MONAI's tensors, xarray's arrays and torchvision's boxes.
+_METADATA = ("affine", "meta", "coords", "attrs", "canvas_size")
 
 
 @functools.cache
@@ -42,6 +47,33 @@ def as_array(leaf: Any) -> NDArray[Any]:
     if dtype_name(array.dtype) not in DTYPES:
         raise Unstorable(f"is {array.dtype}. Convert it to one of {sorted(DTYPES)}.")
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def dropped_metadata(leaf: Any) -> str:
+    """A warning, if a library's array knows where its values lie and only the values are stored."""
+    kind = type(leaf)
+    if kind in _WHOLE or not hasattr(kind, "__array__"):
+        return ""
+    own = getattr(leaf, "__dict__", ())
+    present = (name for name in _METADATA if hasattr(kind, name) or name in own)
+    dropped = [name for name in present if _says_something(name, getattr(leaf, name, None))]
+    if not dropped:
+        return ""
+    return (
+        f"is a {kind.__name__}, of which only the values are stored, and not its "
+        f"{' or '.join(dropped)}. Yield what you need of that as fields of their own, such as "
+        f"value.{dropped[0]}, and np.asarray(value) in its place to silence this."
+    )
+
+
+def _says_something(name: str, metadata: Any) -> bool:
+    if isinstance(metadata, Mapping):
+        # MONAI gives every tensor these.
+        return bool(metadata.keys() - {"affine", "space"})
+    if name == "affine" and metadata is not None:
+        matrix = np.asarray(metadata)
+        return not matrix.ndim or bool((matrix != np.eye(matrix.shape[-1])).any())
+    return isinstance(metadata, tuple)
 
 
 def _converted(leaf: Any) -> NDArray[Any]:
@@ -95,6 +127,11 @@ def _refuse_in_part(value: Any, depth: int = 0) -> None:
 
 
 def _not_dense(value: Any) -> Unstorable:
+    if not re.search("Ragged|Sparse", type(value).__name__):
+        return Unstorable(
+            f"is a {type(value).__name__}, whose mask would be lost. Yield dense arrays: "
+            "np.ma.filled(value, fill), and np.ma.getmaskarray(value) as a field of its own."
+        )
     return Unstorable(
         f"is a {type(value).__name__}. Yield its parts as dense arrays instead (.to_tensor(), "
         "tf.sparse.to_dense, or values and indices); their sizes may vary between samples."
@@ -140,6 +177,12 @@ def _refuse_rounded_ints(items: Any, array: NDArray[Any]) -> None:
 def _from_objects(array: NDArray[Any]) -> NDArray[Any]:
     """Text, or numbers held as objects, as in a row of a data frame."""
     items = list(array.flat)
+    for item in items:
+        if isinstance(item, fractions.Fraction | decimal.Decimal):
+            raise Unstorable(
+                f"holds a {type(item).__name__}, which no dtype holds exactly. "
+                "Yield float(value), or value.as_integer_ratio() for two whole numbers."
+            )
     others = [item for item in items if not isinstance(item, numbers.Complex | np.bool_)]
     if others or not items:
         # Among numbers, anything else is an error. It should name a None, not the first number.

@@ -6,8 +6,9 @@ Some keep floats in fewer bits: as float16, or as 256 levels of a declared range
 import functools
 import math
 import numbers
+import operator
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,9 +22,13 @@ CHOICES = (
     "zlib, zstd, png, jpeg, jpeg:QUALITY, float16, uint8@LOW..HIGH, png@LOW..HIGH and "
     "jpeg:QUALITY@LOW..HIGH"
 )
+# The shape of `[]`, which says nothing of the dtype and rank that its field will have.
+BLANK = (0,)
 _DEFAULT_QUALITY = 90
-_IMAGE_DTYPES = {"png": ("uint8", "uint16"), "jpeg": ("uint8",)}
-_IMAGE_CHANNELS = {"png": (1, 2, 3, 4), "jpeg": (1, 3)}
+_IMAGE_DTYPES = {"png": ("uint8", "uint16", "int16"), "jpeg": ("uint8",)}
+IMAGE_CHANNELS = {"png": (1, 2, 3, 4), "jpeg": (1, 3)}
+# An array with up to this many in its last dimension may be one image with a band for each.
+_MOST_LAST_BANDS = 16
 
 _NUMBER = r"[-+]?\d{1,40}(?:\.\d{1,40})?(?:e[-+]?\d{1,3})?"
 _SPELLING = re.compile(
@@ -66,22 +71,60 @@ class Codec(NamedTuple):
 
     def check_fit(self, dtype: str, shape: tuple[int | None, ...]) -> None:
         """Raises `Unstorable` unless this codec can hold such a field."""
+        is_image = self.is_image and shape != BLANK
         if self.bounds or self.kind == "float16":
             if dtype not in FLOATS:
                 raise Unstorable(f"is {dtype}, and {self} is for floats. Use zlib for it.")
-        elif self.is_image and dtype not in _IMAGE_DTYPES[self.kind]:
-            remedy = f"Give its range, as in {self}@0..1." if dtype in FLOATS else "Use zlib."
+        elif is_image and dtype not in _IMAGE_DTYPES[self.kind]:
+            remedy = "Use png." if dtype in _IMAGE_DTYPES["png"] else "Use zlib."
+            if dtype in FLOATS:
+                remedy = f"Give its range, as in {self}@0..1."
             dtypes = " or ".join(_IMAGE_DTYPES[self.kind])
             raise Unstorable(f"is {dtype}, and {self} is for {dtypes} images. {remedy}")
-        if self.is_image:
-            channels = _IMAGE_CHANNELS[self.kind]
-            has_channels = len(shape) == 3 and shape[2] in (None, *channels)
-            if len(shape) != 2 and not has_channels:
-                raise Unstorable(
-                    f"has shape {shape}, and {self} is for (height, width) or (height, width, "
-                    f"channels) with channels in {channels}. Put the channels last and drop any "
-                    "that it cannot hold, such as alpha, or use zlib."
-                )
+        if is_image and len(shape) < 2:
+            raise Unstorable(
+                f"has shape {shape}, and {self} is for images, clips and volumes. Use zlib for it."
+            )
+
+    def holds_one_image(self, shape: tuple[int | None, ...]) -> bool:
+        """Whether each value of this shape is sure to be one image, with its channels last."""
+        return len(shape) == 2 or (len(shape) == 3 and shape[2] in IMAGE_CHANNELS[self.kind])
+
+
+class Frames(NamedTuple):
+    """How an array is cut into images. In a graph, each of these has an entry for each array."""
+
+    images: Any
+    height: Any
+    width: Any
+    channels: Any
+    # Seen as matrices of this size, the array is transposed first.
+    rows: Any = 1
+    columns: Any = 1
+
+
+def frames_of(
+    kind: str,
+    shape: Sequence[Any],
+    where: Callable[[Any, Any, Any], Any] = lambda condition, yes, no: yes if condition else no,
+) -> Frames:
+    """The rule is part of the format. With a graph's `where`, the sizes may be tensors."""
+    if len(shape) == 2:
+        return Frames(1, shape[0], shape[1], 1)
+    # Only a blank has one dimension, and it has no frames.
+    *leading, a, b, c = shape if len(shape) > 1 else [*shape] * 3
+    outer = math.prod(leading)
+    has_channels_last = functools.reduce(operator.or_, (c == n for n in IMAGE_CHANNELS[kind]))
+    has_bands_last = (c <= _MOST_LAST_BANDS) & (c < a) & (c < b)
+    frames = Frames(outer * a, b, c, 1)
+    # A later one goes before an earlier one.
+    for applies, other in (
+        (has_bands_last, Frames(outer * c, a, b, 1, rows=a * b, columns=c)),
+        (a == 3, Frames(outer, b, c, 3, rows=3, columns=b * c)),
+        (has_channels_last, Frames(outer, a, b, c)),
+    ):
+        frames = Frames(*(where(applies, yes, no) for yes, no in zip(other, frames, strict=True)))
+    return frames
 
 
 @functools.lru_cache(1024)

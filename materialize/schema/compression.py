@@ -7,10 +7,12 @@ stream, and ignores what follows it.
 
 An image is an ordinary file. It states its dimensions at a fixed place, so that a reader can
 compare them with the row table's before a decoder allocates anything. reading/codecs.py makes the
-same checks in the graph.
+same checks in the graph. A clip or a volume is a file for each frame, end to end, followed by the
+size of each but the last as a uint32.
 """
 
 import io
+import itertools
 import struct
 import zlib
 from typing import Any
@@ -18,7 +20,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from materialize.schema.codecs import Codec
+from materialize.schema.codecs import Codec, Frames, frames_of
 from materialize.schema.tree import Unstorable
 
 SEGMENT_BYTES = 32 << 10
@@ -37,6 +39,8 @@ PNG_COLOUR_TYPES = {1: 0, 2: 4, 3: 2, 4: 6}
 PNG_ROWS_AT, PNG_TAIL_BYTES = 41, 16
 # The filter that stores each byte less the one a pixel to its left.
 _SUB_FILTER = 1
+# A PNG has no sign, so this is added to an int16.
+INT16_OFFSET = 1 << 15
 
 JPEG_START = b"\xff\xd8\xff\xe0\x00\x10"
 # The segment that holds a baseline JPEG's dimensions.
@@ -87,16 +91,48 @@ def from_zstd(data: bytes | memoryview, size: int) -> bytes:
         raise ValueError(error) from None
 
 
-def with_channels(shape: tuple[int, ...]) -> tuple[int, int, int]:
-    return shape[0], shape[1], shape[2] if len(shape) == 3 else 1
+def to_images(codec: Codec, array: NDArray[Any]) -> bytes:
+    frames = frames_of(codec.kind, array.shape)
+    if not frames.images:
+        return b""
+    _check_size(codec, array, frames)
+    if array.dtype == np.int16:
+        array = array.view(np.uint16) ^ np.uint16(INT16_OFFSET)
+    pixels = array.reshape(-1, frames.rows, frames.columns).swapaxes(1, 2).reshape(frames[:4])
+    files = [_to_jpeg(one, codec.quality) if codec.quality else _to_png(one) for one in pixels]
+    return b"".join([*files, np.array([*map(len, files[:-1])], "<u4").tobytes()])
 
 
-def check_size(codec: Codec, image: NDArray[Any]) -> None:
+def from_images(
+    codec: Codec, data: bytes | memoryview, shape: tuple[int, ...], dtype: np.dtype[Any]
+) -> NDArray[Any]:
+    """Raises `ValueError` unless `to_images` could have made `data` from such an array."""
+    frames = frames_of(codec.kind, shape)
+    if not frames.images:
+        return np.zeros(shape, dtype)
+    end = len(data) - 4 * (frames.images - 1)
+    if end < 0:
+        raise ValueError("it has fewer frames than stated")
+    edges = [0, *np.frombuffer(data[end:], "<u4").cumsum().tolist(), end]
+    files = (data[start:stop] for start, stop in itertools.pairwise(edges))
+    size = frames.height, frames.width, frames.channels
+    images = [
+        _from_jpeg(one, size) if codec.quality else _from_png(one, size, dtype) for one in files
+    ]
+    pixels: NDArray[Any] = images[0] if len(images) == 1 else np.stack(images)
+    if dtype == np.int16:
+        pixels ^= np.int16(-INT16_OFFSET)
+    upright = pixels.reshape(-1, frames.columns, frames.rows).swapaxes(1, 2)
+    return np.ascontiguousarray(upright).reshape(shape)
+
+
+def _check_size(codec: Codec, array: NDArray[Any], frames: Frames) -> None:
     most = _MAX_SIDE[codec.kind]
-    if not image.size or max(image.shape) > most or image.nbytes >= _MAX_BYTES:
+    is_too_long = max(frames.height, frames.width) > most
+    if not array.size or is_too_long or array.nbytes >= frames.images * _MAX_BYTES:
         raise Unstorable(
-            f"has shape {image.shape}, and {codec} holds from 1 to {most:,} pixels a side and "
-            f"under {_MAX_BYTES >> 20} MiB. Use zlib for it."
+            f"has shape {array.shape}, and {codec} holds images from 1 to {most:,} pixels a side "
+            f"and under {_MAX_BYTES >> 20} MiB. Use zlib for it."
         )
 
 
@@ -111,26 +147,25 @@ def looks_like_a_mask(image: NDArray[np.uint8]) -> bool:
     return len(values) > 1 and repeats and bool(values[0] <= 1)
 
 
-def to_png(image: NDArray[Any]) -> bytes:
+def _to_png(image: NDArray[Any]) -> bytes:
     """Written here, because Pillow has no 16-bit colour."""
-    height, width, channels = with_channels(image.shape)
     big_endian = np.ascontiguousarray(image, image.dtype.newbyteorder(">"))
-    pixels = big_endian.reshape(height, width, channels).view(np.uint8)
+    pixels = big_endian.view(np.uint8)
     differences = pixels.copy()
     differences[:, 1:] -= pixels[:, :-1]
-    rows = np.insert(differences.reshape(height, -1), 0, _SUB_FILTER, axis=1)
+    rows = np.insert(differences.reshape(len(image), -1), 0, _SUB_FILTER, axis=1)
     compressor = zlib.compressobj(strategy=zlib.Z_RLE)
     compressed = compressor.compress(rows.tobytes()) + compressor.flush()
     start = _png_start(image.shape, image.dtype)
     return start + _png_chunk(b"IDAT", compressed) + _png_chunk(b"IEND", b"")
 
 
-def from_png(data: bytes | memoryview, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
-    """Raises `ValueError` unless `to_png` could have made `data` from such an image."""
+def _from_png(data: bytes | memoryview, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+    """Raises `ValueError` unless `_to_png` could have made `data` from such an image."""
     start = _png_start(shape, dtype)
     if data[: len(start)] != start:
         raise ValueError("the image is not of the stated shape")
-    height, width, channels = with_channels(shape)
+    height, width, channels = shape
     row_bytes = 1 + width * channels * dtype.itemsize
     inflated = from_zlib(data[PNG_ROWS_AT:-PNG_TAIL_BYTES], height * row_bytes)
     rows = np.frombuffer(inflated, np.uint8).reshape(height, row_bytes)
@@ -141,7 +176,7 @@ def from_png(data: bytes | memoryview, shape: tuple[int, ...], dtype: np.dtype[A
 
 
 def _png_start(shape: tuple[int, ...], dtype: np.dtype[Any]) -> bytes:
-    height, width, channels = with_channels(shape)
+    height, width, channels = shape
     header = struct.pack(">IIBB3x", width, height, 8 * dtype.itemsize, PNG_COLOUR_TYPES[channels])
     return PNG_START[:8] + _png_chunk(b"IHDR", header)
 
@@ -151,10 +186,10 @@ def _png_chunk(name: bytes, content: bytes) -> bytes:
     return len(content).to_bytes(4, "big") + name + content + checksum.to_bytes(4, "big")
 
 
-def to_jpeg(image: NDArray[np.uint8], quality: int) -> bytes:
+def _to_jpeg(image: NDArray[np.uint8], quality: int) -> bytes:
     from PIL import Image
 
-    is_grey = with_channels(image.shape)[2] == 1
+    is_grey = image.shape[2] == 1
     file = io.BytesIO()
     pixels = image.reshape(image.shape[:2]) if is_grey else image
     Image.fromarray(pixels).save(file, "JPEG", quality=quality)
@@ -171,11 +206,11 @@ def _frame_first(jpeg: bytes) -> bytes:
     return jpeg[:JPEG_FRAME_AT] + jpeg[start:end] + jpeg[JPEG_FRAME_AT:start] + jpeg[end:]
 
 
-def from_jpeg(data: bytes | memoryview, shape: tuple[int, ...]) -> Any:
-    """Raises `ValueError` unless `to_jpeg` could have made `data` from such an image."""
+def _from_jpeg(data: bytes | memoryview, shape: tuple[int, ...]) -> Any:
+    """Raises `ValueError` unless `_to_jpeg` could have made `data` from such an image."""
     from PIL import Image
 
-    height, width, channels = with_channels(shape)
+    height, width, channels = shape
     frame = JPEG_FRAME + struct.pack(">HBHHB", 8 + 3 * channels, 8, height, width, channels)
     found = data[JPEG_FRAME_AT : JPEG_FRAME_AT + len(frame)]
     if data[: len(JPEG_START)] != JPEG_START or found != frame:

@@ -10,7 +10,7 @@ import numpy as np
 
 from materialize.errors import UsageError
 from materialize.limits import MAX_FIELDS, MAX_RANK, MAX_SAMPLE_BYTES
-from materialize.schema.codecs import codec_named, levels_of
+from materialize.schema.codecs import BLANK, codec_named, levels_of
 from materialize.schema.tree import Tree, Unstorable, different_fields
 
 # Each dtype's number in TensorFlow's types.proto.
@@ -60,6 +60,21 @@ class Field(msgspec.Struct, frozen=True, omit_defaults=True):
         return bool(self.codec) and codec_named(self.codec).is_exact
 
     @property
+    def may_have_frames(self) -> bool:
+        """Whether a value may be other than one image file with the value's own shape."""
+        if not self.codec:
+            return False
+        codec = codec_named(self.codec)
+        return codec.is_image and not codec.holds_one_image(self.shape)
+
+    @property
+    def format_version(self) -> int:
+        """The first that can read it."""
+        if self.may_have_frames or (self.codec, self.dtype) == ("png", "int16"):
+            return 3
+        return 2 if self.codec else 1
+
+    @property
     def extent_columns(self) -> int:
         """A value's extent is its shape, followed for compressed text by its size in bytes."""
         return len(self.shape) + (self.dtype == "string" and bool(self.codec))
@@ -89,11 +104,23 @@ class Field(msgspec.Struct, frozen=True, omit_defaults=True):
             return 0
         return math.prod(size or 0 for size in self.shape) * numpy_dtype(self.dtype).itemsize
 
+    def filled_from(self, other: "Field") -> "Field":
+        """A field of nothing but empty lists takes the other's dtype and rank, with no rows."""
+        # float64 is what NumPy says when it does not know.
+        knows_more = other.shape != BLANK or self.dtype == "float64"
+        if self.shape != BLANK or not other.shape or not knows_more:
+            return self
+        return Field(other.dtype, (0, *(size or 0 for size in other.shape[1:])), self.codec)
+
     def widened(self, other: "Field", name: str) -> "Field":
-        if self.dtype != other.dtype:
+        if (self.filled_from(other), other.filled_from(self)) != (self, other):
+            remedy = "One has only empty values, so declare its dtype and shape in signature=."
+        elif self.dtype != other.dtype:
             remedy = "Yield one dtype throughout, or declare the one to store in signature=."
-        elif len(self.shape) != len(other.shape):
+        elif {len(self.shape), len(other.shape)} == {2, 3}:
             remedy = "Yield the same number of dimensions throughout (convert grey images to RGB)."
+        elif len(self.shape) != len(other.shape):
+            remedy = "Yield the same number of dimensions throughout."
         elif self.codec != other.codec:
             remedy = "Use one codec throughout."
         elif self._changes_channels(other):
@@ -134,10 +161,21 @@ class Schema(msgspec.Struct, frozen=True):
     def lossy_codecs(self) -> dict[str, str]:
         return {name: text for name, text in self.codecs.items() if not codec_named(text).is_exact}
 
+    @property
+    def format_version(self) -> int:
+        return max(field.format_version for field in self.fields)
+
     def with_codecs(self, codecs: Mapping[str, str]) -> "Schema":
         """The same fields under these codecs and no others."""
         pairs = zip(self.fields, codec_of_each_field(self.tree, codecs), strict=True)
         return Schema(self.tree, tuple(Field(old.dtype, old.shape, codec) for old, codec in pairs))
+
+    def filled_from(self, other: "Schema | None") -> "Schema":
+        """Samples must be written again, by `samples.filled`, to be read under the result."""
+        has_blanks = any(field.shape == BLANK for field in self.fields)
+        if not has_blanks or other is None or self.tree != other.tree:
+            return self
+        return Schema(self.tree, tuple(map(Field.filled_from, self.fields, other.fields)))
 
     def widened(self, other: "Schema") -> "Schema":
         """The narrowest schema that holds both. Raises `Unstorable` if there is none."""

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from materialize.errors import UsageError
 from materialize.limits import BATCH_BITS, MAX_RANK, MAX_SAMPLE_BYTES
-from materialize.schema.arrays import as_array, dtype_name
+from materialize.schema.arrays import as_array, dropped_metadata, dtype_name
 from materialize.schema.fields import (
     DTYPES,
     MAX_DIMENSION,
@@ -139,12 +139,35 @@ def encode(
     if not leaves:
         raise Unstorable("it has no fields. Yield at least one array or number.")
     field_codecs = codec_of_each_field(tree, codecs) if codecs else [""] * len(leaves)
+    losses = [
+        f"Field {tree.names()[index]!r} {loss}"
+        for index, loss in enumerate(map(dropped_metadata, leaves))
+        if loss
+    ]
     if not batched:
-        return [_encode_sample(tree, leaves, specs, field_codecs)]
+        return [_encode_sample(tree, leaves, specs, field_codecs, losses)]
 
     batches = _as_batches(tree, leaves)
     specs = [spec and spec.of_sample(batch) for spec, batch in zip(specs, batches, strict=True)]
-    return [_encode_sample(tree, row, specs, field_codecs) for row in zip(*batches, strict=True)]
+    rows = zip(*batches, strict=True)
+    return [_encode_sample(tree, row, specs, field_codecs, losses) for row in rows]
+
+
+def filled(sample: Encoded, like: Schema | None) -> Encoded:
+    """The sample, with its empty lists in the dtype and rank that their fields have in `like`."""
+    schema = sample.schema.filled_from(like)
+    if schema == sample.schema:
+        return sample
+    shapes, values = list(sample.shapes), list(sample.values)
+    for index, (old, new) in enumerate(zip(sample.schema.fields, schema.fields, strict=True)):
+        if new != old:
+            empty = np.zeros([size or 0 for size in new.shape], numpy_dtype(new.dtype))
+            try:
+                value = encode_value(new, empty)
+            except Unstorable as problem:
+                raise _in_field(schema.tree, index, problem) from None
+            shapes[index], values[index] = value.extent, value.data
+    return sample._replace(schema=schema, shapes=shapes, values=values)
 
 
 def _as_batches(tree: Tree, leaves: Sequence[Any]) -> list[NDArray[Any]]:
@@ -173,9 +196,13 @@ def _in_field(tree: Tree, index: int, problem: Unstorable) -> Unstorable:
 
 
 def _encode_sample(
-    tree: Tree, leaves: Sequence[Any], specs: Sequence[Spec | None], codecs: Sequence[str]
+    tree: Tree,
+    leaves: Sequence[Any],
+    specs: Sequence[Spec | None],
+    codecs: Sequence[str],
+    losses: Sequence[str],
 ) -> Encoded:
-    fields, shapes, values, warnings, raw_checks = [], [], [], [], []
+    fields, shapes, values, warnings, raw_checks = [], [], [], [*losses], []
     room = MAX_SAMPLE_BYTES
     for index, (leaf, spec, codec) in enumerate(zip(leaves, specs, codecs, strict=True)):
         try:
@@ -205,10 +232,10 @@ def _typed(leaf: Any, spec: Spec | None, room: int) -> tuple[Field, NDArray[Any]
         raise _too_large(array)
     if spec:
         return spec.conform(array)
-    if isinstance(leaf, list) and not array.size:
+    if isinstance(leaf, list) and leaf and not array.size:
         raise Unstorable(
-            "is an empty list, which has no dtype. "
-            "Yield an array such as np.zeros((0, 4), np.float32), or pass signature=."
+            "is a list of empty lists, which has no dtype. "
+            "Yield an array such as np.zeros((2, 0), np.float32), or pass signature=."
         )
     return Field(dtype_name(array.dtype), array.shape), array
 

@@ -1,6 +1,7 @@
 """The nesting of a sample: tuples, named tuples and dicts around its fields."""
 
 import collections
+import dataclasses
 import functools
 import numbers
 import os
@@ -18,6 +19,11 @@ Key = int | str
 Path = tuple[Key, ...]
 TEXT = (str, bytes, bytearray, os.PathLike)
 _STORED_BY_CONTENT = (dict, tuple, list, str, bytes, np.ndarray)
+_CONTENT = ("__array__", "__array_interface__", "__getitem__", "__fspath__")
+_STACK_RECORDS = (
+    "Stack a list of records into a list for each key, which may have any length: "
+    "{key: [record[key] for record in records] for key in KEYS}."
+)
 
 
 class Unstorable(Exception):
@@ -119,10 +125,13 @@ def flatten(sample: Any) -> tuple[Tree, list[Any]]:
 
 
 def _flatten(node: Any, leaves: list[Any], depth: int) -> Tree:
+    node = _dataclass_as_dict(node)
     if _is_field(node):
         leaves.append(node)
         if len(leaves) > MAX_FIELDS:
-            raise Unstorable(f"it has more than {MAX_FIELDS} fields. Stack them with np.stack.")
+            raise Unstorable(
+                f"it has more than {MAX_FIELDS} fields. Use np.stack for arrays. {_STACK_RECORDS}"
+            )
         return FIELD
     if depth == MAX_NESTING:
         raise Unstorable(f"it is nested more than {MAX_NESTING} deep. Yield a flatter sample.")
@@ -140,6 +149,20 @@ def _flatten(node: Any, leaves: list[Any], depth: int) -> Tree:
     return Tree("tuple", positions, children)
 
 
+def _dataclass_as_dict(node: Any) -> Any:
+    """One that is also a container, a path or an array is stored as that."""
+    kind = type(node)
+    if not hasattr(kind, "__dataclass_fields__") or any(hasattr(kind, name) for name in _CONTENT):
+        return node
+    try:
+        fields = {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
+    except AttributeError as error:
+        raise Unstorable(f"it holds a {kind.__name__} with no {error.name!r}. Set it.") from None
+    if loss := _attribute_beside(node, fields):
+        raise Unstorable(f"it {loss}")
+    return fields
+
+
 def _refuse_in_part(node: Any) -> None:
     if loss := lost_attribute(node):
         raise Unstorable(f"it {loss}")
@@ -149,10 +172,13 @@ def lost_attribute(value: Any) -> str:
     """A complaint, if a subclass of a container, of text or of an array has data beside its own."""
     if not isinstance(value, _STORED_BY_CONTENT) or isinstance(value, np.memmap):
         return ""
+    return _attribute_beside(value, value if isinstance(value, dict) else {})
+
+
+def _attribute_beside(value: Any, items: Mapping[Any, Any]) -> str:
     for name, item in getattr(value, "__dict__", {}).items():
-        is_an_item = isinstance(value, dict) and name in value
         is_derived = isinstance(getattr(type(value), str(name), None), functools.cached_property)
-        if not (is_an_item or is_derived or str(name).startswith("_")) and _is_data(item):
+        if not (name in items or is_derived or str(name).startswith("_")) and _is_data(item):
             return (
                 f"holds a {type(value).__name__}, whose attribute {name!r} would be lost. "
                 "Convert it to the plain type, and yield that attribute as a field of its own."
@@ -215,6 +241,7 @@ def flatten_like(tree: Tree, sample: Any) -> list[Any]:
     """Flattens as far as a declared `tree` goes, so that a list there may be either thing."""
     if tree.kind == "field":
         return [sample]
+    sample = _dataclass_as_dict(sample)
     if tree.kind == "dict":
         fits = isinstance(sample, Mapping) and set(sample) == set(tree.keys)
         items = [sample[key] for key in tree.keys] if fits else []
@@ -230,6 +257,8 @@ def flatten_like(tree: Tree, sample: Any) -> list[Any]:
 
 def different_fields(expected: Tree, got: Tree) -> str:
     """Says how two structures differ."""
+    if advice := _list_of_other_length(expected, got, ()):
+        return advice
     wanted, came = expected.names(), got.names()
     notes = [f"field {name!r} is missing" for name in wanted if name not in came]
     notes += [f"field {name!r} is new" for name in came if name not in wanted]
@@ -237,3 +266,25 @@ def different_fields(expected: Tree, got: Tree) -> str:
         f"{', '.join(notes) or 'its nesting differs'}: expected a {expected.kind} of {wanted}, "
         f"got a {got.kind} of {came}. Yield the same fields in every sample."
     )
+
+
+def _list_of_other_length(one: Tree, other: Tree, path: Path) -> str:
+    """Advice, if somewhere both have a list of like things. An empty list looks like a field."""
+    items = {*one.children, *other.children}
+    kinds = {one.kind, other.kind}
+    if len(one.children) != len(other.children) and len(items) == 1:
+        (item,) = items
+        are_records = item.kind in ("dict", "namedtuple") and kinds <= {"tuple", "field"}
+        # At the top, a tuple of plain fields is the sample itself.
+        if are_records or (path and kinds == {"tuple"}):
+            remedy = _STACK_RECORDS.replace("KEYS", repr(item.keys))
+            return (
+                f"{f'field {field_name(path)!r}' if path else 'it'} is a list whose length varies, "
+                "and each item of a list of records or arrays is stored as fields of its own. "
+                f"{remedy if are_records else 'Make it one array, with np.stack.'}"
+            )
+    if one.keys != other.keys:
+        return ""
+    children = zip(one.keys, one.children, other.children, strict=True)
+    advice = (_list_of_other_length(a, b, (*path, key)) for key, a, b in children)
+    return next(filter(None, advice), "")

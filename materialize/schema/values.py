@@ -52,14 +52,9 @@ def encode_value(field: Field, array: NDArray[Any]) -> StoredValue:
     integers = to_levels(codec, array) if codec.bounds else array
     if codec.kind == "uint8":
         return StoredValue(integers.tobytes(), array.shape, array.nbytes)
-    compression.check_size(codec, integers)
-    if codec.kind == "png":
-        return StoredValue(compression.to_png(integers), array.shape, array.nbytes)
-    assert codec.quality
-    warning = _MASK_WARNING if compression.looks_like_a_mask(integers) else ""
-    return StoredValue(
-        compression.to_jpeg(integers, codec.quality), array.shape, array.nbytes, warning
-    )
+    is_mask = codec.kind == "jpeg" and compression.looks_like_a_mask(integers)
+    data = compression.to_images(codec, integers)
+    return StoredValue(data, array.shape, array.nbytes, _MASK_WARNING if is_mask else "")
 
 
 def decode(field: Field, extent: Sequence[int], data: bytes | memoryview) -> Any:
@@ -83,11 +78,9 @@ def decode_array(field: Field, extent: Sequence[int], data: bytes | memoryview) 
         return _from_raw_bytes(field.dtype, shape, compression.from_zlib(data, size))
     if codec.kind == "zstd":
         return _from_raw_bytes(field.dtype, shape, compression.from_zstd(data, size))
-    if codec.kind == "png":
+    if codec.is_image:
         dtype = numpy_dtype("uint8" if codec.bounds else field.dtype)
-        return widen(field, compression.from_png(data, shape, dtype))
-    if codec.kind == "jpeg":
-        return widen(field, compression.from_jpeg(data, shape))
+        return widen(field, compression.from_images(codec, data, shape, dtype))
     return widen(field, np.frombuffer(data, field.stored.dtype).reshape(shape))
 
 

@@ -71,9 +71,9 @@ class Manifest(msgspec.Struct, frozen=True):
 
     @property
     def version(self) -> int:
-        """Format 1 ignores unknown fields, so a cache that it would misread must declare 2."""
-        has_codecs = self.codecs or (self.schema and self.schema.codecs)
-        return 2 if has_codecs or self.inputs or self.skipped or self.part else 1
+        """The first format whose readers, which ignore unknown entries, would not misread it."""
+        of_records = 2 if self.codecs or self.inputs or self.skipped or self.part else 1
+        return max(of_records, self.schema.format_version if self.schema else 1)
 
     @property
     def count(self) -> int:

@@ -276,4 +276,5 @@ def encode_with_packs(manifest: Manifest, packings: Sequence[Packing]) -> bytes:
             "and read them as one with concat()."
         )
     # Indented, the size of each pack would take four lines.
-    return wrap(_PACKED_VERSION, {**manifest.written_fields(), "packs": packings}, indent=False)
+    version = max(manifest.version, _PACKED_VERSION)
+    return wrap(version, {**manifest.written_fields(), "packs": packings}, indent=False)

@@ -1,16 +1,19 @@
 """Stored samples, together with the stretch of the source that they stand for."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
+from materialize.limits import BATCH_BITS
 from materialize.schema.fields import Schema
+from materialize.schema.samples import filled
 from materialize.storage.block import Block, BlockReader, Span
-from materialize.storage.journal import read_chunk
-from materialize.storage.records import Record
+from materialize.storage.journal import read_chunk, write_chunk
+from materialize.storage.manifest import Manifest
+from materialize.storage.records import InputId, Record
 from materialize.storage.stores import LocalStore, Store
 from materialize.storage.table import (
     AFTER,
@@ -44,6 +47,7 @@ def place_in_source(before: int, after: int) -> tuple[int, int]:
 
 # A cursor past every source's end.
 NO_END = 2**62
+_NO_LINEAGE = "0" * 12
 _NO_BLOCK = Block("chunk", 0, 0, 0, 0, 0, "", 0, (), {})
 
 
@@ -143,6 +147,26 @@ class Segment:
         span = self.span._replace(block=block)
         return replace(self, span=span, first=self.first + shift, stop=self.stop + shift)
 
+    def has_blanks_under(self, schema: Schema | None) -> bool:
+        """Whether it must be `filled` before it can be read under that schema."""
+        return self.schema is not None and self.schema.filled_from(schema) != self.schema
+
+    def filled(self, like: Schema, journal: LocalStore) -> list["Segment"]:
+        """The same samples, with their empty lists in the dtype and rank that `like` has.
+
+        If that changes them, they are copied to chunks of no lineage, which no later run takes.
+        """
+        if not self.schema or not self.rows or not self.has_blanks_under(like):
+            return [self]
+        copies, cursors = [], [self.first]
+        with BlockReader(self.span, self.schema) as reader:
+            for group in reader.checked_row_groups():
+                samples = [filled(sample, like) for sample in reader.stored_samples(group)]
+                cursors = [cursors[-1], *group.table[:, AFTER].tolist()]
+                path = write_chunk(journal.path, _NO_LINEAGE, samples[0].schema, samples, cursors)
+                copies.append(replace(Segment.of_chunk(journal, path.name), is_borrowed=True))
+        return copies
+
     def bytes(self) -> int:
         return self.span.block.bytes if self.is_whole_block else int(self.sizes().sum())
 
@@ -182,3 +206,27 @@ class Segment:
         assert self.schema
         with BlockReader(span, self.schema) as reader:
             return next(reader.tables())[1]
+
+
+def empty_inputs(
+    manifest: Manifest, store: Store, among: Collection[int] | None = None
+) -> list[InputId]:
+    """The inputs that gave no sample and did not fail. `among` are the items to look at.
+
+    It reads the row tables of the shards that hold those.
+    """
+    if not manifest.inputs or not manifest.schema:
+        return []
+    passed = range(items_before(manifest.first), item_at(manifest.reach))
+    items = np.array([item for item in (passed if among is None else among) if item in passed])
+    for span in manifest.shard_spans(store):
+        shard = Segment.of_block(store, span.block, manifest.schema)
+        if ((shard.items.start <= items) & (items < shard.items.stop)).any():
+            with BlockReader(span, manifest.schema) as reader:
+                tables = (table for _, table in reader.tables())
+                with_samples = [np.unique(table[:, AFTER] - 1 >> BATCH_BITS) for table in tables]
+            items = items[~np.isin(items, np.concatenate(with_samples))]
+    ids, skipped = manifest.inputs.ids, {skip.id for skip in manifest.skipped}
+    # A window goes over its inputs again and again.
+    found = dict.fromkeys(ids[item % len(ids)] for item in sorted(items.tolist()))
+    return [name for name in found if name not in skipped]

@@ -79,6 +79,18 @@ def forgeries():
     yield forged("jpeg, really a png", "jpeg:90", start + chunk(b"IDAT", bomb))
     yield forged("jpeg, cut short", "jpeg:90", jpeg[:1000])
 
+    def clip(name, data, frames=2):
+        return forged(
+            f"a clip, {name}", "jpeg:90", data, (frames, *IMAGE.shape), np.stack([IMAGE] * 2)
+        )
+
+    size = struct.pack("<I", len(jpeg))
+    yield clip("one large frame", jpeg + large + size)
+    yield clip("a frame too few", jpeg + size)
+    yield clip("a size past the end", jpeg * 2 + struct.pack("<I", 2**32 - 1))
+    yield clip("more frames than its shape", jpeg * 3 + size * 2, frames=3)
+    yield clip("nothing", b"")
+
 
 def outcome(read):
     try:

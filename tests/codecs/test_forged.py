@@ -8,6 +8,7 @@ import pytest
 
 from materialize import CorruptCacheError, build, load
 from materialize.schema.fields import Field
+from materialize.storage.envelope import wrap
 from materialize.storage.folder import Folder
 from materialize.storage.manifest import MANIFEST, read_manifest
 from tests.codecs.samples import photo
@@ -34,7 +35,7 @@ def test_forged_values_are_refused_under_a_memory_cap(tmp_path):
         Field("string", (24, 32, 3), "png"),
         Field("uint8", (24, 32, 3), "uint8@0..1"),
         Field("uint8", (2**20, 2**20, 3), "png"),
-        Field("uint8", (24, 32, 7), "jpeg:90"),
+        Field("uint8", (24,), "jpeg:90"),
         Field("float16", (24, 32, 3), "png@0..1e30"),
     ],
     ids=str,
@@ -43,6 +44,6 @@ def test_a_forged_schema_is_refused_on_opening(path, field):
     build([photo(0)], 1, path, codecs={"value": "png"})
     manifest = read_manifest(Folder(path))
     schema = msgspec.structs.replace(manifest.schema, fields=(field,))
-    (path / MANIFEST).write_bytes(msgspec.structs.replace(manifest, schema=schema).encode())
+    (path / MANIFEST).write_bytes(wrap(2, {**manifest.written_fields(), "schema": schema}))
     with pytest.raises(CorruptCacheError, match="no field can be"):
         load(path)

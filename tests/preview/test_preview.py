@@ -95,3 +95,18 @@ def test_the_notebook_summary_has_thumbnails_and_escapes_text(tmp_path):
     html = build(samples, None, tmp_path / "<i>")._repr_html_()
     assert html.count("<img") == 8 and "&lt;script&gt;" in html
     assert not any(tag in html for tag in ("<script>", "<b>", "<i>"))
+
+
+@pytest.mark.parametrize(("bands", "across"), [(13, 4), (2, 2), (9, 3)])
+def test_a_chip_shows_each_of_its_bands(bands, across):
+    chip = np.stack([np.full((32, 32), 10 * (band + 1), np.uint8) for band in range(bands)])
+    (picture,), _ = show(schema_of(chip), chip, 32 * across)
+    centres = np.asarray(picture)[16::32, 16::32, 0].ravel()
+    assert centres[:bands].tolist() == chip[:, 0, 0].tolist()
+
+
+def test_a_volume_shows_slices_from_its_first_to_its_last():
+    volume = np.broadcast_to(np.arange(100, dtype=np.uint8)[:, None, None], (100, 32, 32))
+    (picture,), _ = show(schema_of(volume), volume, 128)
+    assert picture.size == (128, 128)
+    assert np.asarray(picture)[[0, -1], [0, -1], 0].tolist() == [0, 99]

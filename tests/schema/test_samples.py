@@ -1,7 +1,10 @@
 """What is taken as a sample, and what is refused."""
 
 import collections
+import dataclasses
+import decimal
 import enum
+import fractions
 import pathlib
 
 import numpy as np
@@ -24,11 +27,24 @@ Key = enum.Enum("Key", {"IMAGE": "image"}, type=str)
 RGB = np.zeros((4, 4, 3), np.uint8)
 
 
+@dataclasses.dataclass
+class Step:
+    state: object
+    reward: float = 0.5
+
+
+@dataclasses.dataclass(slots=True)
+class Wrapper:
+    values: object
+
+    def __array__(self, dtype=None, copy=None):
+        return self.values
+
+
 def through(sample):
-    ((schema, shapes, values, _),) = encoding.encode(sample, None, False)
-    schema.validate()
-    rows = zip(schema.fields, shapes, values, strict=True)
-    return schema.tree.pack(decode(field, shape, data) for field, shape, data in rows)
+    (stored,) = encoding.encode(sample, None, False)
+    stored.schema.validate()
+    return stored.schema.tree.pack(map(decode, stored.schema.fields, stored.shapes, stored.values))
 
 
 @pytest.mark.parametrize(
@@ -60,6 +76,9 @@ def through(sample):
         ([2**60, 0.5], np.array([2.0**60, 0.5])),
         (PIL.Image.new("1", (2, 1), 1), np.ones((1, 2), bool)),
         ((A, (), {}), (A, (), {})),
+        (Step(Step(A, 1)), {"state": {"state": A, "reward": np.int64(1)}, "reward": 0.5}),
+        ([Step(A)], ({"state": A, "reward": 0.5},)),
+        (Wrapper(A), A),
     ],
 )
 def test_accepted(sample, expected):
@@ -83,9 +102,11 @@ def nested(depth):
         ((A, object()), "field '1' .* got a Python object"),
         ({"r": tf.ragged.constant([[1], []])}, "field 'r' is a RaggedTensor.*to_tensor"),
         ({"s": tf.sparse.from_dense([0, 1])}, "field 's' is a SparseTensor.*to_dense"),
-        (np.ma.masked_equal(A, 1), "MaskedArray"),
+        (np.ma.masked_equal(A, 1), "MaskedArray, whose mask.*filled.*getmaskarray"),
         ([[1], [2, 3]], "rectangular"),
-        ({"boxes": []}, "field 'boxes' is an empty list"),
+        ({"boxes": [[], []]}, "field 'boxes' is a list of empty lists"),
+        (fractions.Fraction(30000, 1001), r"holds a Fraction.*float\(value\).*as_integer_ratio"),
+        ([decimal.Decimal("0.1")], "holds a Decimal"),
         (np.datetime64("2020"), "is datetime64"),
         (2**64, "does not fit in 64 bits"),
         ([2**63 + 1, -1], "does not fit"),
@@ -176,6 +197,19 @@ def test_a_value_is_never_stored_in_part(value, message):
 def test_nor_where_a_signature_takes_it_for_one_field(value, dtype, message):
     with pytest.raises(Unstorable, match=message):
         encoding.encode(value, parse_signature(tf.TensorSpec(None, dtype)), False)
+
+
+def test_a_dataclass_is_stored_whole_or_not_at_all(path):
+    signature = {"state": tf.TensorSpec([3], tf.int16), "reward": tf.TensorSpec([], tf.float32)}
+    stored = build([Step(A)], None, path, signature=signature)[0]
+    assert plain(stored) == plain({"state": A, "reward": np.float32(0.5)})
+    step = Step(A)
+    step.value = 2
+    with pytest.raises(Unstorable, match="attribute 'value' would be lost"):
+        through(step)
+    del step.state
+    with pytest.raises(Unstorable, match="a Step with no 'state'"):
+        through(step)
 
 
 def test_a_subclass_with_no_data_of_its_own_is_stored(tmp_path):

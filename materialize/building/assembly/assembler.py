@@ -19,7 +19,8 @@ from materialize.building.progress import Advice, Progress
 from materialize.building.request import Request
 from materialize.errors import SampleError, SourceError
 from materialize.schema.fields import Field, Schema
-from materialize.schema.tree import FIELD
+from materialize.schema.tree import FIELD, Unstorable
+from materialize.storage.assembly import put_shard
 from materialize.storage.block import cut
 from materialize.storage.folder import Folder
 from materialize.storage.manifest import Manifest
@@ -53,6 +54,7 @@ class Assembler:
         self._count_new_samples = request.count_new_samples
         # How many of the samples taken in were drawn by this run.
         self.made = 0
+        self.drawn_inputs: set[int] = set()
 
     def add(self, segment: Segment) -> None:
         self.record.add(segment.record)
@@ -87,18 +89,45 @@ class Assembler:
             self.guard.settle_doubts()
 
     def _take(self, segment: Segment, limits: Limits) -> None:
+        earlier = self.sequencer.schema
         try:
             self.sequencer.take(segment, limits)
+            if earlier and earlier.filled_from(self.sequencer.schema) != earlier:
+                self._fill_earlier_samples(earlier)
+            parts = self._filled(segment)
         except SampleError:
             # Otherwise the bad sample would be met again once the source is fixed.
             self._checkpoints.discard_chunks(self.backlog)
             raise
-        self.sealer.add(segment)
-        self._merger.add(segment)
+        for part in parts:
+            self.sealer.add(part)
+            self._merger.add(part)
         if segment.is_new:
+            if self._draft.inputs and not self.window:
+                self.drawn_inputs.update(segment.items)
             self.made += segment.rows
             if self._count_new_samples:
                 self._count_new_samples(segment.rows)
+
+    def _filled(self, segment: Segment) -> list[Segment]:
+        """The segment, or copies of it in which empty lists have their field's dtype and rank."""
+        schema = self.sequencer.schema
+        try:
+            parts = segment.filled(schema, self._folder.journal) if schema else [segment]
+        except Unstorable as problem:
+            raise SampleError(f"Cannot store an empty list: {problem}") from None
+        copies = (part for part in parts if part is not segment)
+        self._checkpoints.release(replace(copy, is_borrowed=False) for copy in copies)
+        return parts
+
+    def _fill_earlier_samples(self, earlier: Schema) -> None:
+        """A field that held nothing but empty lists has just had its first value."""
+        wanted = msgspec.structs.replace(self._draft, schema=self.sequencer.schema)
+        for at, old in enumerate(self.sealer.shards):
+            spans = [one.span for one in self._filled(Segment.of_block(self._folder, old, earlier))]
+            self.sealer.shards[at] = put_shard(self._folder, wanted, spans, old.number, old.first)
+        self._merger.replace_each(self._filled)
+        self.sealer.relocate(self._merger.spans())
 
     def merge_chunks(self) -> None:
         """Now and then, puts the samples of many small pending chunks in a few large ones."""

@@ -8,7 +8,7 @@ are merged, in tiers: a sample is copied about once for each tier, and a few doz
 import itertools
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from materialize.schema.fields import Schema
@@ -49,6 +49,9 @@ class ChunkMerger:
         self._new_chunks += 1
         if segment.opens_stream and self._first_opening is None:
             self._first_opening = segment
+
+    def replace_each(self, copies_of: Callable[[Segment], list[Segment]]) -> None:
+        self._segments = [copy for segment in self._segments for copy in copies_of(segment)]
 
     def clear(self) -> None:
         self._segments, self._new_chunks = [], 0

@@ -8,6 +8,7 @@ from materialize.building.planning.plan import Work
 from materialize.building.request import Request, endless_error
 from materialize.errors import SampleError
 from materialize.limits import MAX_SAMPLES
+from materialize.schema.fields import Schema
 from materialize.schema.tree import Unstorable
 from materialize.sources.open_source import OpenSource
 from materialize.storage.manifest import Manifest
@@ -133,7 +134,7 @@ class Sequencer:
     def take(self, segment: Segment, limits: Limits) -> None:
         if segment.schema and segment.rows:
             try:
-                self.schema = self.schema.widened(segment.schema) if self.schema else segment.schema
+                self.schema = _joined(self.schema or segment.schema, segment.schema)
             except Unstorable as problem:
                 raise SampleError(
                     f"Cannot store {self._name(segment)}: {problem} Earlier samples are kept."
@@ -149,3 +150,7 @@ class Sequencer:
             return f"sample {self.count}"
         item = next(segment.each_row()).item
         return f"sample {self.count}, of input {self._inputs.ids[item % len(self._inputs.ids)]!r}"
+
+
+def _joined(one: Schema, other: Schema) -> Schema:
+    return one.filled_from(other).widened(other.filled_from(one))

@@ -154,7 +154,8 @@ class Checkpoints:
     ) -> None:
         """Writes the draft. A full window is published too, so that it opens after a kill."""
         own = (segment for segment in backlog if not segment.is_borrowed)
-        waiting = (segment.span.block for segment in own if not segment.is_in_chunk)
+        stored = (segment for segment in own if not segment.is_in_chunk)
+        waiting = (one.span.block for one in stored if not one.has_blanks_under(sealed.schema))
         shards = (*sealed.shards, *waiting)
         draft = msgspec.structs.replace(sealed, shards=shards, target=self._target, listing="")
         self._folder.write_draft(draft)

@@ -20,6 +20,7 @@ from materialize.building.stopping import check_stop
 from materialize.building.watching import Copy
 from materialize.errors import SourceError
 from materialize.keys.scope import ReadScope
+from materialize.schema.codecs import BLANK
 from materialize.schema.samples import Encoded
 from materialize.schema.values import decode_array
 from materialize.sources.adapters import Exhausted
@@ -66,6 +67,9 @@ def differing_anywhere(some: Iterable[DecodedSample], others: Iterable[DecodedSa
 
 
 def _is_same(one: NDArray[Any], other: NDArray[Any]) -> bool:
+    if BLANK in (one.shape, other.shape):
+        # It is stored in its field's dtype and rank.
+        return one.shape[:1] == other.shape[:1]
     if one.shape != other.shape or one.dtype != other.dtype:
         return False
     if one.dtype.kind not in "fc":
