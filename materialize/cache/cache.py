@@ -1,5 +1,6 @@
 """`Cache`, which users hold: a finished cache, or a view of one or several."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -36,6 +37,7 @@ from materialize.sampling.splits import Split
 from materialize.schema.fields import Schema
 from materialize.storage.manifest import Manifest
 from materialize.storage.segment import empty_inputs
+from materialize.storage.snapshots import CACHE_USE
 from materialize.storage.stores import LocalStore, Store
 from materialize.storage.verify import any_damage
 from materialize.text import counted
@@ -68,6 +70,7 @@ class Cache:
     def __init__(self, store: Store, manifest: Manifest, count: int | None = None) -> None:
         count = manifest.count if count is None else min(count, manifest.count)
         self._show(View((StoredCache.opened(store, manifest, count),)))
+        sys.audit(CACHE_USE, "load", self._view.parts)
 
     @classmethod
     def _of(cls, view: View) -> "Cache":
@@ -187,11 +190,13 @@ class Cache:
         train, validation = cache.split([0.8, 0.2], by=cache.input_ids())
         """
         self._reader.reopen()
+        sys.audit(CACHE_USE, "inputs", self._view.parts)
         return self._view.per_sample(input_ids)
 
     @property
     def skipped(self) -> list[Skipped]:
         """What `skip_errors` left out of the cache, or of the caches that a view was made from."""
+        sys.audit(CACHE_USE, "inputs", self._view.parts)
         skips = (skip for part in self._distinct_parts() for skip in part.manifest.skipped)
         return [Skipped(skip.id, skip.error) for skip in skips]
 

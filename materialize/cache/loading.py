@@ -3,11 +3,13 @@
 import functools
 import io
 import os
+import sys
 
 import msgspec
 
 from materialize.cache.cache import Cache, untraced
 from materialize.cache.stored import (
+    StoredCache,
     inspected_manifest,
     mark_used,
     refuse_part,
@@ -18,7 +20,7 @@ from materialize.storage.folder import COPY_NOTE, DAMAGE_NOTE, Folder
 from materialize.storage.manifest import Manifest, readable_manifest
 from materialize.storage.places import PathLike, open_store, same_place
 from materialize.storage.publish import tidy
-from materialize.storage.snapshots import Held, refuse_other_cache, rows_to_read
+from materialize.storage.snapshots import CACHE_USE, Held, refuse_other_cache, rows_to_read
 from materialize.storage.stores import LocalStore, Store
 from materialize.storage.transfer import transfer
 from materialize.storage.verify import damage_error, evident_damage
@@ -42,6 +44,11 @@ def load(path: PathLike, *, local: PathLike | None = None) -> Cache:
         raise damage_error(store, damage)
     refuse_part(store, manifest)
     mark_used(store)
+    if local is not None:
+        # A source that calls this depends on the origin, since the copy lags behind.
+        assert manifest.schema
+        origin = StoredCache(open_for_python(path), manifest, manifest.count, manifest.schema)
+        sys.audit(CACHE_USE, "load", (origin,))
     return Cache(store, manifest)
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -18,7 +19,7 @@ from materialize.schema.tree import Unstorable
 from materialize.storage.block import Block, BlockReader, Span, cut
 from materialize.storage.locks import Pin
 from materialize.storage.sizes import decoded_sample_bytes
-from materialize.storage.snapshots import Digest, digest_at
+from materialize.storage.snapshots import CACHE_USE, Digest, digest_at
 
 _Result = TypeVar("_Result")
 
@@ -164,6 +165,7 @@ class ViewReader:
 
     def reopen(self) -> ArrayReader:
         """Follows the same samples into new files, after a cache was extended or repaired."""
+        sys.audit(CACHE_USE, "read", self.view.parts)
         view = self.view.reopened()
         schema, spans = view.schema(), view.spans()
         arrays = self.arrays
@@ -185,6 +187,7 @@ class ViewReader:
 
         It looks at the manifests again only if that fails, since they cost more than a read.
         """
+        sys.audit(CACHE_USE, "read", self.view.parts)
         self._samples_read += samples
         if self._samples_read > _MANY_SAMPLES:
             self.hold()

@@ -10,6 +10,7 @@ from typing import Any
 
 import msgspec
 
+from materialize.errors import CacheNotFoundError, CorruptCacheError, StaleCacheError
 from materialize.keys import parts
 from materialize.keys.code import short_hash
 from materialize.keys.libraries import generator_kind
@@ -87,6 +88,7 @@ class Exemptions:
 
 _NUMBERS = frozenset({type(None), bool, int, float, complex, type(...)})
 _WIDEST_DECIMAL = 2**128
+_UNREADABLE_CACHE = (CacheNotFoundError, CorruptCacheError, StaleCacheError)
 _MOST_TEXTS = 256
 # The libraries whose objects hold only what the user put there, under the user's names.
 _HOLD_SETTINGS = sys.stdlib_module_names | {
@@ -138,7 +140,7 @@ class Hasher:
             seen[id(identity)] = identity, "a cycle"
             try:
                 digest = self._object(value, place)
-            except (RecursionError, MemoryError):
+            except (RecursionError, MemoryError, *_UNREADABLE_CACHE):
                 raise
             except Exception:
                 # It refuses to be pickled, or its own code fails when it is looked at.

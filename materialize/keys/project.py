@@ -20,6 +20,7 @@ _FRAMEWORKS = {
     "zarr", "jax", "torch", "torchvision", "datasets", "grain", "skimage", "sklearn", "PIL",
     "tqdm", "materialize",
 } | sys.stdlib_module_names  # fmt: skip
+_CACHE_MODULE = "materialize.cache.cache"
 _ROOT_MARKS = (".git", "pyproject.toml", "setup.py", "setup.cfg")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
@@ -33,6 +34,11 @@ def namespace_of(thing: Any) -> Mapping[str, Any]:
         return function.__globals__
     module = sys.modules.get(getattr(thing, "__module__", None) or "")
     return vars(module) if module else {}
+
+
+def is_cache(value: Any) -> bool:
+    """Whether it is one of our own `Cache`s, whose module imports this one."""
+    return type(value) is getattr(sys.modules.get(_CACHE_MODULE), "Cache", None)
 
 
 class Project:
@@ -55,10 +61,14 @@ class Project:
             self._package = None
 
         folder = Path.cwd()
-        if home.get("__file__") and self.owns(home):
+        # A `Cache` is no code of the user's, though release 0.2 looked for the project there.
+        is_ours = self._module == _CACHE_MODULE and release is None
+        if home.get("__file__") and self.owns(home) and not is_ours:
             folder = Path(home["__file__"]).absolute().parent
         root = _root_above(folder)
         self.roots = (str(root), str(root.resolve()))
+        if self._module == _CACHE_MODULE:
+            self._module = ""
 
     def _is_library_source(self, core: Any, home: Mapping[str, Any]) -> bool:
         site = self._site_of(home.get("__file__") or "", self._module)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import itertools
 import os
 import sys
 import threading
@@ -13,12 +14,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from materialize.keys.files import file_digests, regular_file
+from materialize.keys.libraries.caches import INPUTS, SAMPLES, entry_for
 from materialize.keys.memory import stamp_of
 from materialize.keys.scope import ReadScope
+from materialize.storage.folder import is_ours
+from materialize.storage.manifest import MANIFEST
 from materialize.storage.records import OWN_OUTPUT, UNSTEADY
+from materialize.storage.snapshots import CACHE_USE
 
 _WRITING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND
-_EVENTS = frozenset({"open", "os.rename", "sqlite3.connect"})
+_REMEMBERED_USES = 64
+_EVENTS = frozenset({"open", "os.rename", "sqlite3.connect", CACHE_USE})
 
 
 @dataclass
@@ -43,6 +49,9 @@ class Watcher:
         self._outputs: set[str] = set()
         self._pending: set[str] = set()
         self._reported: set[str] = set()
+        # The uses of other caches that have been noted, and the entries not yet taken.
+        self._cache_uses: set[tuple[str, Any]] = set()
+        self._of_caches: dict[str, str] = {}
         self._bystanders = {thread for thread in threading.enumerate() if thread not in _helpers}
         _watchers.append(weakref.ref(self, _watchers.remove))
         _install_hook()
@@ -62,8 +71,9 @@ class Watcher:
         """What was learned since the last call, for `add_reads`."""
         with self._lock:
             paths, self._pending = sorted(self._pending), set()
+            news, self._of_caches = self._of_caches, {}
         if not paths:
-            return {}
+            return news
         # Hashing opens files too.
         outer, _this_thread.watcher = _this_thread.watcher, None
         try:
@@ -71,7 +81,6 @@ class Watcher:
             digests = dict(zip(inputs, file_digests(inputs), strict=True))
         finally:
             _this_thread.watcher = outer
-        news = {}
         for path in paths:
             if entry := self._entry(path, digests.get(path)):
                 news[self._seen[path].name] = entry
@@ -92,6 +101,8 @@ class Watcher:
         path = _absolute(opened)
         if path in self._outputs or not self._scope.counts(os.path.normpath(path)):
             return
+        if is_ours(os.path.basename(path)) and _is_opening_a_cache():
+            return
         status = regular_file(path)
         if status is None:
             return
@@ -105,6 +116,23 @@ class Watcher:
             elif sighting.stamp != stamp_of(status):
                 self._pending.add(path)
             sighting.may_be_output |= for_update
+
+    def _note_caches(self, use: str, parts: Any) -> None:
+        """Each of `parts` has a store and a manifest."""
+        if (use, parts) in self._cache_uses:
+            return
+        self._cache_uses = {(use, parts), *itertools.islice(self._cache_uses, _REMEMBERED_USES)}
+        suffix = INPUTS if use == "inputs" else SAMPLES
+        for part in parts:
+            place = part.store.url
+            is_in_key = use != "load" and place in self._scope.held_caches
+            is_output = f"{place}/{MANIFEST}" in self._outputs
+            if self._scope.counts_cache(place) and not is_in_key and not is_output:
+                name = self._scope.name_of(place + suffix)
+                entry = entry_for(suffix, part.store, part.manifest)
+                with self._lock:
+                    is_steady = self._of_caches.setdefault(name, entry) == entry
+                    self._of_caches[name] = entry if is_steady else UNSTEADY
 
     def _note_write(self, opened: str) -> None:
         path = _absolute(opened)
@@ -141,7 +169,9 @@ def _on_event(event: str, args: tuple[Any, ...]) -> None:
     for watcher in _watchers_of_this_thread():
         # An error here would come out of the source's own call to `open`.
         with contextlib.suppress(OSError, TypeError, ValueError):
-            if event == "os.rename":
+            if event == CACHE_USE:
+                watcher._note_caches(*args)
+            elif event == "os.rename":
                 watcher._note_write(os.fsdecode(args[1]))
             elif event == "sqlite3.connect":
                 watcher._note_read(os.fsdecode(args[0]), for_update=True)
@@ -162,6 +192,17 @@ def _watchers_of_this_thread() -> list[Watcher]:
         return []
     _helpers.add(thread)
     return watchers
+
+
+def _is_opening_a_cache() -> bool:
+    """Whether `load`, `build` or a `Cache` opens this file, and not the source's own code."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        module = str(frame.f_globals.get("__name__"))
+        if module.startswith(("materialize.cache.", "materialize.api")):
+            return True
+        if module.partition(".")[0] not in {"materialize", *sys.stdlib_module_names}:
+            return False
+    return False
 
 
 def _is_our_own_thread() -> bool:

@@ -5,6 +5,7 @@ A name holds in another checkout. It is `data/labels.csv` for a file in the proj
 """
 
 import os
+import re
 import sys
 import sysconfig
 import time
@@ -26,6 +27,7 @@ _SYSTEM_FOLDERS = (
 _DATA_IN_SYSTEM_FOLDERS = ("/dev/shm/", "/run/media/")
 # Starts a name that is percent-encoded, since the path is not valid Unicode and JSON must be.
 _ENCODED = "//"
+_URL = re.compile(r"[\w+.-]+://")
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,8 @@ class ReadScope:
     started_ns: int
     # Files that count as read though nothing may open them (see keys.memos).
     presumed: tuple[str, ...] = ()
+    # Where the caches lie whose samples are in the key.
+    held_caches: frozenset[str] = frozenset()
 
     @classmethod
     def of(cls, roots: Iterable[str], left_out: Iterable[str] = ()) -> "ReadScope":
@@ -66,15 +70,21 @@ class ReadScope:
             return False
         if any(folder in path for folder in _PACKAGE_FOLDERS):
             return False
-        # Another cache's manifest stands for its shards.
+        # Another cache counts by its samples (see keys.libraries.caches).
         if is_leftover(path.rpartition("/")[2]):
             return False
         if not path.startswith(self.foreign) or path.startswith(_DATA_IN_SYSTEM_FOLDERS):
             return True
         return any(path.startswith(root) and root.startswith(self.foreign) for root in self.roots)
 
+    def counts_cache(self, place: str) -> bool:
+        """Another cache is data even in a folder of tools, where ours lie by default."""
+        return not f"{place}/".startswith(self.left_out)
+
     def name_of(self, opened: str) -> str:
         """The name for a path as the source gave it to `open`."""
+        if _URL.match(opened):
+            return opened
         if not os.path.isabs(opened) and _as_folder(os.getcwd()) == self.working_folder:
             return _encoded("./" + opened.removeprefix("./"))
         path = os.path.join(os.getcwd(), opened)
@@ -89,7 +99,7 @@ class ReadScope:
             name = os.fsdecode(urllib.parse.unquote_to_bytes(name.removeprefix(_ENCODED)))
         if name.startswith("./"):
             return self.working_folder + name[2:]
-        return name if name.startswith("/") else self.roots[0] + name
+        return name if name.startswith("/") or _URL.match(name) else self.roots[0] + name
 
 
 def _as_folder(path: str) -> str:

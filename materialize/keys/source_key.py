@@ -13,10 +13,10 @@ from materialize.keys.files import file_ingredients
 from materialize.keys.hasher import Comparison, Exemptions
 from materialize.keys.inputs import value_digests
 from materialize.keys.key import Change, Key, Snapshot, changes_between, snapshot_of
-from materialize.keys.libraries import is_unseeded
+from materialize.keys.libraries import caches, is_unseeded
 from materialize.keys.memos import files_behind_memos
 from materialize.keys.places import parse_ignore, spelling, unmatched_error
-from materialize.keys.project import Project, Rules
+from materialize.keys.project import Project, Rules, is_cache
 from materialize.keys.scope import ReadScope
 from materialize.keys.walker import CHECK, Walker
 from materialize.sources.adapters import history_of
@@ -81,7 +81,8 @@ class SourceKey:
         roots = self._project.roots
         presumed = files_behind_memos(walker.reach, walker.ingredients, self._walked, roots[0])
         scope = ReadScope.of(roots, left_out=filter(None, [place, *self._ignore.paths]))
-        return dataclasses.replace(scope, presumed=tuple(presumed))
+        held = caches.held_places(walker.reach)
+        return dataclasses.replace(scope, presumed=tuple(presumed), held_caches=held)
 
     def value_digests(self, values: Iterable[Any]) -> list[str]:
         """One hash for each value, the same in another process or checkout."""
@@ -128,6 +129,8 @@ class SourceKey:
         key, new = self._key_of(walker, _without_drift(walker))
         if not old.details:
             new = Snapshot(key.ingredients, {}, new.places)
+        if release:
+            old = Snapshot(caches.without_released_code(old.ingredients), old.details, old.places)
         return changes_between(old.without(walker.excused), new.without(walker.excused))
 
     def _walk(self, release: int | None = None, comparison: Comparison | None = None) -> Walker:
@@ -137,7 +140,7 @@ class SourceKey:
         while True:
             rules = Rules(project, reseeded=kind_of(source).has_index, release=release)
             walker = Walker(rules, exemptions)
-            for root in _roots_of(self.recipe):
+            for root in _roots_of(self.recipe, rules):
                 walker.add(root.name, root.value, root.variable)
             walker.finish()
             if not exemptions.needs_another_walk:
@@ -206,14 +209,17 @@ class _Root(NamedTuple):
     variable: str = ""
 
 
-def _roots_of(recipe: Recipe) -> Iterator[_Root]:
+def _roots_of(recipe: Recipe, rules: Rules) -> Iterator[_Root]:
     source = recipe.source
     if isinstance(source, Indexed):
         yield _Root("length", source.length)
     if isinstance(source, ForEach):
         # Its inputs are hashed one by one, outside the key.
         yield _Root("for_each", True)
-    yield _Root("the source", _function_of(source), "self")
+    if is_cache(source) and not rules.uses_new_rule(after=2):
+        yield from (_Root(*root) for root in caches.released_roots(source))
+    else:
+        yield _Root("the source", _function_of(source), "self")
     parameters = _parameters_for_args(source) if recipe.args else []
     for number, value in enumerate(recipe.args):
         variable = parameters[number] if number < len(parameters) else f"args{number}"

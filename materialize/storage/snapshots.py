@@ -30,6 +30,9 @@ from materialize.storage.table import SHAPE
 _PRIME = 0xF39CC0605CEDC8341082276BF3A2878F
 _SNAPSHOT_DIGITS = 16
 _REMEMBERED_SNAPSHOTS = 200
+# The audit event by which a build learns that its source uses a cache. Its arguments are "load",
+# "read" or "inputs", and the `StoredCache`s.
+CACHE_USE = "materialize.cache"
 
 
 # By row and field.

@@ -104,3 +104,29 @@ def test_grain_reads_a_view_with_threads_and_workers_and_resumes(run, cache):
             print(sorted(whole))
     """)
     assert output == f"{[*range(0, 60, 2)]}\n"
+
+
+def test_a_checkpoint_of_grains_loader_goes_by_the_samples(run, cache):
+    output = run("""
+        import grain
+        from absl import flags
+
+        from materialize import load
+
+        def loader(local, fold):
+            view = load("cache", local=local).select(range(fold, 60, 2))
+            sampler = grain.samplers.IndexSampler(len(view), num_epochs=1, shuffle=True, seed=1)
+            return iter(grain.DataLoader(data_source=view, sampler=sampler, worker_count=0))
+
+        flags.FLAGS.mark_as_parsed()
+        first, moved = loader("here", 0), loader("there", 0)
+        next(first)
+        state = first.get_state()
+        moved.set_state(state)
+        assert [sample.id for sample in moved] == [sample.id for sample in first]
+        try:
+            loader("here", 1).set_state(state)
+        except ValueError as error:
+            print(error)
+    """)
+    assert "DataSource in checkpoint does not match" in output

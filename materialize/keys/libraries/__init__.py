@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from materialize.keys.libraries import arrays, configs, pipelines, randomness
+from materialize.keys.libraries import arrays, caches, configs, pipelines, randomness
 from materialize.keys.libraries.configs import Setting
 from materialize.keys.project import Reach, Rules
 from materialize.sources.kinds import is_a, package_of
@@ -27,6 +27,7 @@ _CONTENT: dict[str, Callable[[Any, Rules], Any]] = {
     "keras": pipelines.of_keras,
     "keras_preprocessing": pipelines.of_keras,
     "kornia": pipelines.of_kornia,
+    "materialize": caches.of_materialize,
     "ml_collections": configs.of_ml_collections,
     "monai": pipelines.of_monai,
     "multiprocessing": randomness.of_python,
@@ -60,6 +61,7 @@ def settings(rules: Rules, reach: Reach) -> Iterator[Setting]:
     """Values that a library holds on behalf of the code that has been reached."""
     yield from configs.absl_settings(rules, reach)
     yield from configs.gin_settings(reach)
+    yield from caches.input_settings(rules, reach)
 
 
 def is_unseeded(generator: Any, rules: Rules) -> bool:
