@@ -24,7 +24,7 @@ from materialize.building.run import Run
 from materialize.building.shares import with_share
 from materialize.building.stopping import check_stop
 from materialize.errors import CorruptCacheError, each_warning_once
-from materialize.storage.assembly import assembled
+from materialize.storage.assembly import assembled, is_update, tidied
 from materialize.storage.files import NotWritableError
 from materialize.storage.folder import Folder
 from materialize.storage.manifest import MANIFEST, Manifest
@@ -90,7 +90,9 @@ def _staged(request: Request, store: Store, work: Work, staging: Folder) -> Hit 
         for shard in work.finished.shards:
             # What is damaged there is missing here, and is made again.
             with contextlib.suppress(CorruptCacheError):
-                send_shards(msgspec.structs.replace(work.finished, shards=(shard,)), store, staging)
+                send_shards(
+                    msgspec.structs.replace(work.finished, shards=(shard,), runs=()), store, staging
+                )
         publish(staging, work.finished)
     return plan_for(request, staging)
 
@@ -102,6 +104,8 @@ def _build(request: Request, folder: Folder, work: Work, stop: threading.Event) 
         begin(folder, work.draft, work.unfinished)
         with Run(request, folder, work, stop) as run:
             cache = run.make_samples()
+            if is_update(work.draft) and not request.refresh:
+                cache = tidied(cache, work.finished, folder)
     publish(folder, cache, ends_build=not run.leaves_work())
     warn_of_empty_inputs(cache, folder, run.drawn_inputs if work.finished else None)
     if run.suspect:

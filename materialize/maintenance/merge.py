@@ -3,7 +3,7 @@
 import itertools
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import msgspec
 
@@ -17,7 +17,9 @@ from materialize.keys.key import Key
 from materialize.limits import MAX_SAMPLES
 from materialize.schema.fields import Schema
 from materialize.schema.tree import Unstorable
-from materialize.storage.assembly import assembled
+from materialize.storage.assembly import assembled, laid_out, repacked, segments_of
+from materialize.storage.block import Span
+from materialize.storage.folder import Folder
 from materialize.storage.manifest import MANIFEST, Manifest, readable_manifest
 from materialize.storage.places import PathLike, open_store, same_place
 from materialize.storage.publish import publish
@@ -59,7 +61,7 @@ def merge(parts: Iterable[PathLike], path: PathLike, *, overwrite: bool = False)
     with workspace(target) as folder:
         # The target may have changed while a builder held the lock.
         merged = _in_place_of(target, Held(merged, spans), stored, overwrite)
-        merged = assembled(merged, spans, folder)
+        merged = _copied(merged, segments, folder)
         publish(folder, merged)
         deliver(merged, folder, target)
     n = stored[0].part.n
@@ -72,15 +74,22 @@ def merge(parts: Iterable[PathLike], path: PathLike, *, overwrite: bool = False)
     return Cache(target, merged)
 
 
+def _copied(merged: Manifest, segments: Sequence[Segment], folder: Folder) -> Manifest:
+    """A shard is written anew only if n cuts it short, or its part has the other format."""
+    spans = {one.span.block.table: one.span for one in segments}
+    whole = [Span(spans[shard.table].store, shard, 0, shard.rows) for shard in merged.shards]
+    merged, last = assembled(merged, whole, folder), segments[-1].span
+    is_cut_short = last.rows < last.listed.rows
+    return repacked(merged, folder, [merged.shards[merged.runs[-1].shard]] if is_cut_short else [])
+
+
 def _wanted_segments(stored: Sequence[StoredPart]) -> list[Segment]:
     """The parts' shards in order, cut off at n samples."""
     room, segments = stored[0].part.n or MAX_SAMPLES, []
     for part in stored:
-        for shard in part.manifest.shards:
+        for segment in segments_of(part.manifest, part.store):
             if room:
-                segments.append(
-                    Segment.of_block(part.store, shard, part.manifest.schema).head(room)
-                )
+                segments.append(segment.head(room))
                 room -= segments[-1].rows
     if not segments:
         raise SourceError("The parts hold no samples. Check the source's arguments and inputs.")
@@ -88,7 +97,7 @@ def _wanted_segments(stored: Sequence[StoredPart]) -> list[Segment]:
 
 
 def _merged_manifest(stored: Sequence[StoredPart], segments: Sequence[Segment]) -> Manifest:
-    """Its shards have their final numbers of rows, and are still to be copied."""
+    """Its shards are still to be copied."""
     first, last = stored[0].manifest, stored[-1].manifest
     count = sum(segment.rows for segment in segments)
     has_all = count == sum(part.manifest.count for part in stored)
@@ -96,14 +105,10 @@ def _merged_manifest(stored: Sequence[StoredPart], segments: Sequence[Segment]) 
     record = _joined_record(stored)
     record.skipped = [skip for skip in record.skipped if skip.item < item_at(reach)]
     firsts = [0, *(segment.stop for segment in segments)]
-    shards = (
-        msgspec.structs.replace(one.span.block, rows=one.rows, first=at, stop=one.stop)
-        for at, one in zip(firsts, segments, strict=False)
-    )
+    joined = [replace(one, first=first) for first, one in zip(firsts, segments, strict=False)]
     merged = msgspec.structs.replace(
-        first,
+        laid_out(first, joined),
         schema=_common_schema(stored),
-        shards=tuple(shards),
         ended=has_all and last.ended,
         total=_samples_in_one_pass(stored[0].part.length, segments, reach),
         opening=first.opening,

@@ -67,7 +67,7 @@ def export_tfrecord(
 def _raw_bytes(manifest: Manifest, origin: Store) -> int:
     assert manifest.schema
     if not manifest.schema.codecs:
-        return sum(shard.bytes for shard in manifest.shards)
+        return sum(entry.bytes for entry in manifest.entries)
     return sum(size.raw for size in field_sizes(manifest.schema, manifest.spans(origin)))
 
 

@@ -59,10 +59,15 @@ class MappedReader:
         self._fields, self._order = fields, order
         ends = np.cumsum([span.rows for span in spans])
         used = np.arange(len(spans)) if view is None else _spans_used(ends, view)
-        self.spans = [spans[number] for number in used]
+        used_spans = [spans[number] for number in used]
+        # After an update, many spans may lie in one shard. One of them stands for it.
+        shard_spans = {span.url(span.block.table): span for span in used_spans}
+        numbers = {url: number for number, url in enumerate(shard_spans)}
+        self.spans = list(shard_spans.values())
+        self._shards = np.array([numbers[span.url(span.block.table)] for span in used_spans])
         self._ends = ends[used]
         # A position among all the spans, plus its span's shift, is its row in the block.
-        self._shifts = np.array([span.high for span in self.spans]) - self._ends
+        self._shifts = np.array([span.high for span in used_spans]) - self._ends
         decoded_bytes = decoded_sample_bytes(fields.schema, spans)
         self._group_rows = group_rows(order.epochs.options, decoded_bytes, len(self.spans))
         self._many = None
@@ -80,9 +85,10 @@ class MappedReader:
         blocks = [self._map(span) for span in self.spans]
 
         def fetch(positions: tf.Tensor) -> Raw:
-            if len(blocks) == 1:
+            if len(self._ends) == 1:
                 return take_rows(self._fields, blocks, None, positions + self._shifts[0])
-            return take_rows(self._fields, blocks, *self._located(positions))
+            which, rows = self._located(positions)
+            return take_rows(self._fields, blocks, which if len(blocks) > 1 else None, rows)
 
         return exact_row_groups(self._order, seed, fetch, self._group_rows)
 
@@ -119,9 +125,10 @@ class MappedReader:
         return RowGroups(groups, fetch, are_batches=self._group_rows == options.batch_size)
 
     def _located(self, positions: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """The span of each position, and its row in that span's block."""
-        which = tf.searchsorted(self._ends, positions, "right")
-        return which, positions + tf.gather(self._shifts, which)
+        """The shard of each position, and its row there."""
+        span = tf.searchsorted(self._ends, positions, "right")
+        shard = tf.gather(self._shards.astype(np.int32), span)
+        return shard, positions + tf.gather(self._shifts, span)
 
     def _map(self, span: Span) -> OpenBlock:
         block, files = span.block, []

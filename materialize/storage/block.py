@@ -35,6 +35,8 @@ from materialize.storage.table import (
 )
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
+_Shift = Annotated[int, msgspec.Meta(ge=-(2**61), le=2**61)]
+_Digests = tuple[Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{32}\Z")], ...]
 SHARD_FILE = r"shard-\d{5,12}-[0-9a-f]{12}\.(rows|h5|index|data-\d{5}-of-\d{5})"
 CHUNK_FILE = r"[0-9a-f]{12}-\d{1,19}-\d{1,19}-[0-9a-f]{8}\.chunk"
 # No name can hold a separator, so none can lead out of the folder.
@@ -76,28 +78,52 @@ class Block(msgspec.Struct, frozen=True, omit_defaults=True):
     fields: tuple[FileName, ...]
     files: dict[FileName, File]
     # Added to the cursors in its table, since inputs before it came or went after it was sealed.
-    shift: Annotated[int, msgspec.Meta(ge=-(2**61), le=2**61)] = 0
+    shift: _Shift = 0
     # Whether the second table follows the first (see storage.table).
     has_raw_checks: bool = False
     # For a shard, each field's digest (see storage.snapshots). Releases up to 0.2 wrote none.
-    digests: tuple[Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{32}\Z")], ...] = ()
+    digests: _Digests = ()
+    # Whether it holds just the new samples of one update. Such shards are joined now and then.
+    from_update: bool = False
 
     @property
     def number(self) -> int:
         return int(self.table.split("-")[1])
 
-    def validate(self, schema: Schema) -> None:
-        """Raises `ValueError` unless the files have room for what the block claims."""
+    def validate(self, schema: Schema, used_rows: int | None = None) -> None:
+        """Raises `ValueError` unless the files have room for what the block claims.
+
+        If only some rows are used, the others need not fit the schema.
+        """
         if not {self.table, *self.fields} <= self.files.keys() or self.first > self.stop:
             raise ValueError(f"the entry of {self.table} contradicts itself")
         if len(self.digests) not in (0, len(schema.fields)):
             raise ValueError(f"the digests of {self.table} are those of other fields")
         needs = [(self.table, self.table_offset + self.rows * Columns(schema).row_bytes)]
         pairs = zip(self.fields, schema.fields, strict=True)
-        needs += [(name, self.rows * field.row_bytes) for name, field in pairs]
+        rows = self.rows if used_rows is None else used_rows
+        needs += [(name, rows * field.row_bytes) for name, field in pairs]
         for name, size in needs:
             if size > self.files[name].size:
                 raise ValueError(f"{name} is too small for {self.rows} samples")
+
+
+class Run(msgspec.Struct, frozen=True, array_like=True):
+    """A manifest's entry for rows `low` up to `high` of one of its shards."""
+
+    shard: Count
+    low: Count
+    high: Count
+    first: Count
+    stop: Count
+    shift: _Shift
+    # A draft leaves these out.
+    bytes: Count = 0
+    digests: _Digests = ()
+
+    @property
+    def rows(self) -> int:
+        return self.high - self.low
 
 
 class Span(NamedTuple):
@@ -107,10 +133,21 @@ class Span(NamedTuple):
     block: Block
     low: int
     high: int
+    # The run that it is, or is a part of. The block then has that run's cursors.
+    run: Run | None = None
 
     @property
     def rows(self) -> int:
         return self.high - self.low
+
+    @property
+    def listed(self) -> Block | Run:
+        """The entry of the manifest that it is, or is a part of."""
+        return self.run or self.block
+
+    @property
+    def listed_low(self) -> int:
+        return self.run.low if self.run else 0
 
     def url(self, name: str) -> str:
         return f"{self.store.url}/{name}"
@@ -147,8 +184,8 @@ def rows_at(
 
 def sample_bytes(spans: list[Span]) -> int:
     """About how large a sample is, with its row of the table."""
-    rows = sum(span.block.rows for span in spans)
-    return sum(span.block.bytes for span in spans) // max(rows, 1) + 64
+    rows = sum(span.listed.rows for span in spans)
+    return sum(span.listed.bytes for span in spans) // max(rows, 1) + 64
 
 
 class Rows(NamedTuple):

@@ -1,5 +1,6 @@
 """The manifest: the JSON file whose presence makes a folder a finished cache."""
 
+from collections.abc import Sequence
 from typing import Annotated, Literal
 
 import msgspec
@@ -7,7 +8,7 @@ import msgspec
 from materialize.errors import CorruptCacheError
 from materialize.limits import MAX_FILE_BYTES, MAX_MANIFEST_BYTES, MAX_SAMPLES, MAX_SHARD_ROWS
 from materialize.schema.fields import Schema
-from materialize.storage.block import Block, Count, File, Span, cut
+from materialize.storage.block import Block, Count, File, Run, Span, cut
 from materialize.storage.envelope import unwrapped, wrap
 from materialize.storage.records import Inputs, Part, Record, Skip
 from materialize.storage.stores import Store
@@ -17,7 +18,7 @@ MANIFEST = "materialize.json"
 # Fields that the first release did not write. Empty ones are left out.
 _LATER_FIELDS = (
     "details", "reads", "codecs", "inputs", "input_reads", "skipped", "part", "reached",
-    "ancestors", "last_update", "shard_size", "earlier",
+    "ancestors", "last_update", "shard_size", "runs", "earlier",
 )  # fmt: skip
 
 Format = Literal["tf", "hdf5"]
@@ -35,6 +36,8 @@ class Manifest(msgspec.Struct, frozen=True):
     lineage: _Hex
     schema: Schema | None = None
     shards: tuple[Block, ...] = ()
+    # Which rows of the shards are its samples, in order, unless that is all of each in turn.
+    runs: tuple[Run, ...] = ()
     # In a refreshed window: how many earlier samples were replaced, and how many of those
     # still lie at the start of the first shard.
     replaced: Count = 0
@@ -72,24 +75,31 @@ class Manifest(msgspec.Struct, frozen=True):
     @property
     def version(self) -> int:
         """The first format whose readers, which ignore unknown entries, would not misread it."""
+        if self.runs:
+            return 3
         of_records = 2 if self.codecs or self.inputs or self.skipped or self.part else 1
         return max(of_records, self.schema.format_version if self.schema else 1)
 
     @property
+    def entries(self) -> Sequence[Block | Run]:
+        """Its samples, in order."""
+        return self.runs or self.shards
+
+    @property
     def count(self) -> int:
-        return sum(shard.rows for shard in self.shards) - self.skip
+        return sum(entry.rows for entry in self.entries) - self.skip
 
     @property
     def first(self) -> int:
         """The cursor at which the shards begin."""
         if self.shards and self.replaced > self.skip:
-            return self.shards[0].first
+            return self.entries[0].first
         return cursor_of(self.part.first) if self.part else 0
 
     @property
     def stop(self) -> int:
         """The cursor after the last sample."""
-        return self.shards[-1].stop if self.shards else self.first
+        return self.entries[-1].stop if self.shards else self.first
 
     @property
     def reach(self) -> int:
@@ -99,7 +109,7 @@ class Manifest(msgspec.Struct, frozen=True):
     @property
     def has_digests(self) -> bool:
         """False if a release up to 0.2 wrote it."""
-        return all(shard.digests for shard in self.shards)
+        return all(entry.digests for entry in self.entries)
 
     @property
     def lacks_raw_checks(self) -> bool:
@@ -139,11 +149,20 @@ class Manifest(msgspec.Struct, frozen=True):
         )
 
     def shard_spans(self, store: Store) -> list[Span]:
-        """With the samples that a window has replaced."""
+        """All the rows that lie in its shards, used or not."""
         return [Span(store, shard, 0, shard.rows) for shard in self.shards]
 
+    def entry_spans(self, store: Store) -> list[Span]:
+        """A span for each entry. These include the samples that a window has replaced."""
+        return [self._span_of(run, store) for run in self.runs] or self.shard_spans(store)
+
+    def _span_of(self, run: Run, store: Store) -> Span:
+        shard = self.shards[run.shard]
+        block = msgspec.structs.replace(shard, first=run.first, stop=run.stop, shift=run.shift)
+        return Span(store, block, run.low, run.high, run)
+
     def spans(self, store: Store) -> list[Span]:
-        return cut(self.shard_spans(store), self.skip, self.skip + self.count)
+        return cut(self.entry_spans(store), self.skip, self.skip + self.count)
 
     def written_fields(self) -> dict[str, object]:
         fields = msgspec.structs.asdict(self)
@@ -185,17 +204,31 @@ def readable_manifest(store: Store) -> Manifest | None:
 
 def _validate(manifest: Manifest, finished: bool) -> None:
     if manifest.schema is None:
-        if finished or manifest.shards:
+        if finished or manifest.entries:
             raise ValueError("it has no schema")
         return
     manifest.schema.validate()
-    for shard in manifest.shards:
-        shard.validate(manifest.schema)
+    used_rows = _used_rows(manifest, len(manifest.schema.fields))
+    for number, shard in enumerate(manifest.shards):
+        shard.validate(manifest.schema, used_rows.get(number))
         _validate_shard(shard)
     if manifest.count > MAX_SAMPLES:
         raise ValueError(f"it lists more than {MAX_SAMPLES:,} samples")
     if finished and manifest.count < (0 if manifest.part else 1):
         raise ValueError("it lists no samples")
+
+
+def _used_rows(manifest: Manifest, fields: int) -> dict[int, int]:
+    """Checks the runs, and returns the rows of each shard's longest."""
+    longest: dict[int, int] = {}
+    for run in manifest.runs:
+        shard = manifest.shards[run.shard] if run.shard < len(manifest.shards) else None
+        if shard is None or not run.low < run.high <= shard.rows or run.bytes > shard.bytes:
+            raise ValueError("it lists a run that lies in no shard")
+        if run.first > run.stop or len(run.digests) not in (0, fields):
+            raise ValueError(f"a run of {shard.table} contradicts itself")
+        longest[run.shard] = max(longest.get(run.shard, 0), run.rows)
+    return longest
 
 
 def _validate_shard(shard: Block) -> None:

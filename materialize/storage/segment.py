@@ -81,6 +81,11 @@ class Segment:
         return cls(Span(store, block, 0, block.rows), schema, block.first, block.stop)
 
     @classmethod
+    def of_entry(cls, span: Span, schema: Schema | None) -> "Segment":
+        """For one of a manifest's `entry_spans`."""
+        return cls(span, schema, span.block.first, span.block.stop)
+
+    @classmethod
     def of_chunk(cls, journal: LocalStore, name: str) -> "Segment":
         chunk = read_chunk(journal.path / name)
         segment = cls.of_block(journal, chunk.block, chunk.schema)
@@ -168,7 +173,9 @@ class Segment:
         return copies
 
     def bytes(self) -> int:
-        return self.span.block.bytes if self.is_whole_block else int(self.sizes().sum())
+        listed = self.span.listed
+        is_known = listed.bytes and self.rows == listed.rows
+        return listed.bytes if is_known else int(self.sizes().sum())
 
     def sizes(self) -> Table:
         """The bytes of each sample."""

@@ -113,12 +113,12 @@ def value_hashes(schema: Schema, span: Span) -> Iterator[tuple[int, Hashes]]:
 
 
 def _is_listed(span: Span) -> bool:
-    return bool(span.block.digests) and span.rows == span.block.rows
+    return bool(span.listed.digests) and span.rows == span.listed.rows
 
 
 def _of_span(schema: Schema, span: Span) -> Digest:
     if _is_listed(span):
-        return Digest(span.rows, tuple(int(text, 16) for text in span.block.digests))
+        return Digest(span.rows, tuple(int(text, 16) for text in span.listed.digests))
     return _joined(schema, (Digest.of(hashes) for _, hashes in value_hashes(schema, span)))
 
 
@@ -177,7 +177,10 @@ class Held(NamedTuple):
             msgspec.structs.replace(span.block, has_raw_checks=False, digests=())
             for span in self.spans
         )
-        spans = [span._replace(block=block) for span, block in zip(self.spans, blocks, strict=True)]
+        spans = [
+            span._replace(block=block, run=None)
+            for span, block in zip(self.spans, blocks, strict=True)
+        ]
         return Held(self.manifest, spans)
 
     def was_made_from(self, other: "Held") -> bool:

@@ -42,7 +42,7 @@ def schema_tag(schema: Schema | None) -> str:
 
 def listing(readable: Readable) -> str:
     lines = [f"stopped 0 IA== {schema_tag(readable.schema)} {readable.first}"]
-    for _, block, low, high in readable.spans:
+    for _, block, low, high, _ in readable.spans:
         files = (f"{name} {block.files[name].size}" for name in (block.table, *block.fields))
         lines.append(f"{low} {high} {block.salt} {block.table_offset} {' '.join(files)}")
     return " ".join(lines)

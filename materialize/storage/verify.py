@@ -82,7 +82,7 @@ def salvage(span: Span, schema: Schema, journal: Path, lineage: str) -> None:
     """Copies the intact samples of a damaged shard into the journal."""
     for group in _intact(span, schema):
         table, first = group.table, span.block.first
-        if group.first_row:
+        if group.first_row > span.listed_low:
             try:
                 before = span._replace(low=group.first_row - 1, high=group.first_row)
                 with BlockReader(before, schema) as reader:

@@ -9,10 +9,10 @@ from dataclasses import dataclass, replace
 
 import msgspec
 
+from materialize.building.assembly.checkpoints import Checkpoints
 from materialize.building.assembly.merger import ChunkMerger
 from materialize.building.assembly.order import Backlog, Limits, Sequencer
 from materialize.building.assembly.recovery import ChunkFinder
-from materialize.building.assembly.sealer import Checkpoints, Sealer
 from materialize.building.checks.repeats import RepeatGuard
 from materialize.building.inputs import own_reads
 from materialize.building.progress import Advice, Progress
@@ -20,7 +20,7 @@ from materialize.building.request import Request
 from materialize.errors import SampleError, SourceError
 from materialize.schema.fields import Field, Schema
 from materialize.schema.tree import FIELD, Unstorable
-from materialize.storage.assembly import put_shard
+from materialize.storage.assembly import Sealer, finished, is_update, keep_every_shard, laid_out
 from materialize.storage.block import cut
 from materialize.storage.folder import Folder
 from materialize.storage.manifest import Manifest
@@ -30,7 +30,6 @@ from materialize.storage.status import Heartbeat, Readable, listing
 from materialize.storage.table import Columns, item_at, items_before
 
 _POLL_SECONDS = 0.1
-_SHARD_BYTES = 2 << 30
 _NO_SAMPLES = Schema(FIELD, (Field("bool", ()),))
 
 
@@ -46,8 +45,11 @@ class Assembler:
         self.record = Record()
         self._source = request.recipe.source
         self.sequencer = Sequencer(draft)
-        shard_bytes = request.options.shard_size or draft.shard_size or _SHARD_BYTES
-        self.sealer = Sealer(folder, draft, shard_bytes, self.window)
+        sized = msgspec.structs.replace(
+            draft, shard_size=request.options.shard_size or draft.shard_size
+        )
+        stays = keep_every_shard if is_update(draft) and not self.window else None
+        self.sealer = Sealer(folder, sized, self.window, stays)
         self._merger = ChunkMerger(folder.journal, draft.lineage)
         self.guard = RepeatGuard(request.recipe, request.scope, draft.opening)
         self._checkpoints = Checkpoints(folder, heartbeat, draft.target)
@@ -122,17 +124,17 @@ class Assembler:
 
     def _fill_earlier_samples(self, earlier: Schema) -> None:
         """A field that held nothing but empty lists has just had its first value."""
-        wanted = msgspec.structs.replace(self._draft, schema=self.sequencer.schema)
-        for at, old in enumerate(self.sealer.shards):
-            spans = [one.span for one in self._filled(Segment.of_block(self._folder, old, earlier))]
-            self.sealer.shards[at] = put_shard(self._folder, wanted, spans, old.number, old.first)
+        assert self.sequencer.schema
+        self.sealer.seal_again(
+            lambda sealed: self._filled(replace(sealed, schema=earlier)), self.sequencer.schema
+        )
         self._merger.replace_each(self._filled)
-        self.sealer.relocate(self._merger.spans())
+        self.sealer.relocate(self._merger.segments())
 
     def merge_chunks(self) -> None:
         """Now and then, puts the samples of many small pending chunks in a few large ones."""
         if replaced := self._merger.merge_if_due():
-            self.sealer.relocate(self._merger.spans())
+            self.sealer.relocate(self._merger.segments())
             self._checkpoints.delete_merged(replaced, self.readable())
 
     def seal(self) -> None:
@@ -147,16 +149,16 @@ class Assembler:
         if not wrote_files and following and not following.is_in_chunk:
             # Passing over stored shards changes nothing, so only the last of them is recorded.
             return
-        if not self.window and self._checkpoints.can_wait(self.sealer.shards):
+        if not self.window and self._checkpoints.can_wait(self.sealer.sealed):
             return
         self._drop_replaced_shards()
         is_full_window = self.window is not None and self.sequencer.count >= self.window
         self._checkpoints.record(self._manifest(), self.readable(), self.backlog, is_full_window)
 
     def _drop_replaced_shards(self) -> None:
-        shards = self.sealer.shards
-        while self.window and sum(shard.rows for shard in shards[1:]) >= self.window:
-            self._checkpoints.release_shard(shards.pop(0))
+        sealed = self.sealer.sealed
+        while self.window and sum(segment.rows for segment in sealed[1:]) >= self.window:
+            self._checkpoints.release_shard(sealed.pop(0).span.block)
 
     def readable(self) -> Readable:
         """What a follower may read now."""
@@ -181,18 +183,15 @@ class Assembler:
             input_reads=own_reads(self._source, items, manifest.input_reads),
             skipped=tuple(s for s in manifest.skipped if s.item < item_at(sequencer.cursor)),
         )
-        if manifest.version == 1:
-            return manifest
-        return msgspec.structs.replace(manifest, reached=sequencer.cursor)
+        return finished(manifest, self._folder, sequencer.cursor)
 
     def _manifest(self) -> Manifest:
         """Describes the sealed shards. Nothing may be pending."""
-        sequencer, shards, readable = self.sequencer, self.sealer.shards, self.readable()
-        first_on_disk = sequencer.count - sum(shard.rows for shard in shards)
+        sequencer, sealed, readable = self.sequencer, self.sealer.sealed, self.readable()
+        first_on_disk = sequencer.count - sum(segment.rows for segment in sealed)
         return msgspec.structs.replace(
-            self._draft.with_record(self.record),
+            laid_out(self._draft.with_record(self.record), sealed),
             schema=sequencer.schema,
-            shards=tuple(shards),
             replaced=readable.first,
             skip=readable.first - first_on_disk,
             total=sequencer.total,

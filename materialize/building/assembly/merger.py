@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from materialize.schema.fields import Schema
-from materialize.storage.block import Block, BlockReader, Span
+from materialize.storage.block import Block, BlockReader
 from materialize.storage.files import sync
 from materialize.storage.journal import write_chunk
 from materialize.storage.records import Record
@@ -57,8 +57,8 @@ class ChunkMerger:
         self._segments, self._new_chunks = [], 0
         self._merged_firsts.clear()
 
-    def spans(self) -> list[Span]:
-        return [segment.span for segment in self._segments if segment.rows]
+    def segments(self) -> list[Segment]:
+        return [segment for segment in self._segments if segment.rows]
 
     def merge_if_due(self) -> list[Block]:
         """Returns the chunks that merged ones now stand for. The caller deletes them."""

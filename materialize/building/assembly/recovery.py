@@ -12,7 +12,8 @@ from materialize.building.planning.plan import Kept, Work
 from materialize.building.planning.updates import Move, moved, moved_skips
 from materialize.building.request import Request
 from materialize.errors import CorruptCacheError, warn
-from materialize.storage.block import BlockReader, Span
+from materialize.storage.assembly import is_update
+from materialize.storage.block import Block, BlockReader
 from materialize.storage.folder import DAMAGE_NOTE, Folder
 from materialize.storage.manifest import Manifest
 from materialize.storage.records import Record
@@ -81,14 +82,16 @@ def recover(
             record.add(_record_of(found, made_from, kept.moves, request))
         segments += found
     # The cache and the draft may both list a shard.
-    distinct = {(one.span.block.table, one.first, one.stop): one for one in reversed(segments)}
+    distinct = {
+        (one.span.block.table, one.span.low, one.first, one.stop): one for one in reversed(segments)
+    }
     return list(distinct.values()), record
 
 
 def _found(folder: Folder, work: Work, finder: ChunkFinder) -> list[tuple[Kept, list[Segment]]]:
     """The intact segments of each kept manifest, in its own cursors."""
     # Shards go first, since what is saved of a damaged one joins the chunks.
-    found = [(kept, _listed_by(folder, kept, work.draft.codecs)) for kept in work.kept]
+    found = [(kept, _listed_by(folder, kept, work.draft)) for kept in work.kept]
     finders = {
         kept.manifest.lineage: ChunkFinder(folder, kept.manifest.lineage) for kept in work.kept
     }
@@ -102,7 +105,7 @@ def _found(folder: Folder, work: Work, finder: ChunkFinder) -> list[tuple[Kept, 
     return found
 
 
-def _listed_by(folder: Folder, kept: Kept, codecs: dict[str, str]) -> list[Segment]:
+def _listed_by(folder: Folder, kept: Kept, draft: Manifest) -> list[Segment]:
     """A manifest's intact shards, and the stretches in which it knows of no samples."""
     manifest = kept.manifest
     empty = [(cursor_of(skip.item), cursor_of(skip.item + 1)) for skip in manifest.skipped]
@@ -110,8 +113,10 @@ def _listed_by(folder: Folder, kept: Kept, codecs: dict[str, str]) -> list[Segme
         empty.append((manifest.stop, manifest.reach))
     segments = [Segment.empty(folder, first, stop) for first, stop in empty]
     # `convert` may have given the finished cache other codecs since the draft was begun.
-    if manifest.schema and manifest.schema.codecs == codecs:
-        segments += _intact_shards(folder, manifest, report=kept.is_finished)
+    if manifest.schema and manifest.schema.codecs == draft.codecs:
+        # A last shard that is about to be copied into a longer one is read through in any case.
+        suspects = () if is_update(draft) else manifest.shards[-1:]
+        segments += _intact_shards(folder, manifest, suspects, report=kept.is_finished)
     return segments
 
 
@@ -154,22 +159,23 @@ def _may_hold_broken_items(kept: Kept, work: Work) -> bool:
     return bool(may_skip or (work.draft.inputs and not kept.is_finished))
 
 
-def _intact_shards(folder: Folder, manifest: Manifest, *, report: bool) -> list[Segment]:
+def _intact_shards(
+    folder: Folder, manifest: Manifest, suspects: tuple[Block, ...], *, report: bool
+) -> list[Segment]:
     """Also moves the intact samples of damaged shards to the journal."""
     assert manifest.schema
-    # The last shard is about to be copied into a longer one, so it is read through in any case.
-    suspects = manifest.shards if (folder.path / DAMAGE_NOTE).exists() else manifest.shards[-1:]
+    if (folder.path / DAMAGE_NOTE).exists():
+        suspects = manifest.shards
     damage = {**evident_damage(folder, manifest), **wrong_bytes(folder, suspects)}
     if damage and report:
         lines = "; ".join(f"{name} {what}" for name, what in damage.items())
         warn(f"Repairing the cache at {folder.url}: {lines}.")
     intact = []
-    for shard in manifest.shards:
-        if damage.keys() & shard.files.keys():
-            span = Span(folder, shard, 0, shard.rows)
+    for span in manifest.entry_spans(folder):
+        if damage.keys() & span.block.files.keys():
             salvage(span, manifest.schema, folder.journal.path, manifest.lineage)
         else:
-            intact.append(Segment.of_block(folder, shard, manifest.schema))
+            intact.append(Segment.of_entry(span, manifest.schema))
     return intact
 
 

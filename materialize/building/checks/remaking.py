@@ -129,7 +129,7 @@ def _read(spans: list[Span], schema: Schema, number: int) -> StoredSample:
 
 
 def _cursor_before(span: Span, schema: Schema) -> int:
-    if span.low == 0:
+    if span.low == span.listed_low:
         return span.block.first
     with BlockReader(span._replace(low=span.low - 1, high=span.low), schema) as reader:
         _, table = next(reader.tables())

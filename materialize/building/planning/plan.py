@@ -331,6 +331,7 @@ def updated_draft(
         part=request.part,
         schema=None,
         shards=(),
+        runs=(),
         total=None,
         ended=False,
         reached=0,

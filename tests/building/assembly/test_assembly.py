@@ -2,13 +2,14 @@
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from materialize import SampleError
 from materialize.building.assembly.order import Backlog, Limits, Sequencer
 from materialize.building.assembly.recovery import ChunkFinder, borrowed, whole_items
-from materialize.building.assembly.sealer import Sealer
 from materialize.building.planning.updates import Move
 from materialize.schema.samples import encode
+from materialize.storage.assembly import Sealer
 from materialize.storage.folder import Folder
 from materialize.storage.journal import write_chunk
 from materialize.storage.manifest import Manifest
@@ -70,16 +71,16 @@ def test_a_sequencer_takes_each_sample_once_and_stops_at_its_limits(chunk):
 
 
 def test_a_sealer_closes_a_shard_at_its_size_and_keeps_a_stored_one(folder, chunk):
-    sealer, segment = Sealer(folder, DRAFT, 30, None), chunk(0, 9)
+    sealer, segment = Sealer(folder, replace(DRAFT, shard_size=30)), chunk(0, 9)
     sealer.add(sealer.fitting(segment))
     assert sealer.is_full and sealer.seal(segment.schema)
-    assert sealer.shards[0].rows == 4
+    assert sealer.sealed[0].rows == 4
 
-    stored = Segment.of_block(folder, sealer.shards[0], segment.schema)
-    again = Sealer(folder, DRAFT, 10, None)
+    stored = sealer.sealed[0]
+    again = Sealer(folder, replace(DRAFT, shard_size=10))
     again.add(again.fitting(stored))
     assert not again.seal(segment.schema)
-    assert again.shards == sealer.shards
+    assert again.sealed == sealer.sealed
 
 
 def test_borrowed_items_move_to_their_new_places(chunk):

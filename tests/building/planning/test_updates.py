@@ -210,7 +210,7 @@ def test_the_cost_of_an_update_follows_the_change(path, tmp_path):
         assert 0 < written < total / 10
         if update % 10 == 0:
             assert copy(path, bucket) < (written + 1 if update == 0 else total)
-    assert len(list(path.glob("*.rows"))) <= 44
+    assert sum(file.stat().st_size for file in path.glob("shard-*")) < 1.3 * total
     assert samples(load(path)) == samples(make(slides, tmp_path / "new"))
 
 
