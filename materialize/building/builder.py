@@ -8,6 +8,7 @@ from collections.abc import Callable
 import msgspec
 
 from materialize.building.checks.remaking import spot_checked
+from materialize.building.origin import warn_of_removed_bytes, with_origin
 from materialize.building.planning.plan import Hit, Refusal, Work, decide, needs_other_codecs
 from materialize.building.planning.survey import survey
 from materialize.building.recoding import recode
@@ -78,6 +79,7 @@ def _build_in(
     deliver(cache, folder, store)
     warn_if_record_is_full(cache)
     warn_of_absent_files(cache)
+    warn_of_removed_bytes(store, work.finished, cache)
     warn_of_skips(request.url, cache)
     if cache.schema and not work.finished and not request.options.signature:
         warn_of_varying_shapes(cache.schema)
@@ -101,6 +103,7 @@ def _staged(request: Request, store: Store, work: Work, staging: Folder) -> Hit 
 def _build(request: Request, folder: Folder, work: Work, stop: threading.Event) -> Manifest:
     with request.running():
         work = with_share(request, work, stop)
+        work = with_origin(request, work)
         begin(folder, work.draft, work.unfinished)
         with Run(request, folder, work, stop) as run:
             cache = run.make_samples()

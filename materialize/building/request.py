@@ -39,6 +39,8 @@ class Request:
     scope: ReadScope
     # What a `for_each` source's inputs are now.
     inputs: Inputs | None = None
+    # The snapshots of the caches that the source holds, for the log.
+    derived_from: tuple[str, ...] = ()
     # Whether a trainer reads the samples as they come.
     is_live: bool = False
     # Entered while the source runs in this process.
@@ -128,6 +130,7 @@ def make_request(
         refresh=refresh,
         scope=keyed.scope,
         inputs=inputs,
+        derived_from=keyed.derived_from,
         is_live=is_live,
         running=keyed.running,
     )

@@ -13,7 +13,6 @@ from materialize.cache.stored import (
     Skipped,
     StoredCache,
     input_ids,
-    inspected_manifest,
     note_damage,
     stored_bytes,
 )
@@ -204,6 +203,7 @@ class Cache:
     def empty_inputs(self) -> list[int | str]:
         """The ids of the `for_each` inputs that gave no sample and did not fail."""
         self._reader.reopen()
+        sys.audit(CACHE_USE, "inputs", self._view.parts)
         parts = self._distinct_parts()
         return [name for part in parts for name in empty_inputs(part.manifest, part.store)]
 
@@ -276,21 +276,34 @@ class Cache:
         view = self._view
         return serve(self._schema, view.spans(), options, selected=view.selected, weights=balanced)
 
+    def tag(self, name: str) -> None:
+        """Keeps this snapshot under `name`, through updates, rebuilds and `prune`.
+
+        `load(path, at=name)` opens it. A tag does not move.
+
+            cache.tag("week-52")
+        """
+        self._reader.reopen()
+        part, *others = self._view.parts
+        if others or self.snapshot != part.digest().snapshot(part.schema):
+            raise UsageError(
+                "A view is not stored, so it cannot be tagged. Tag the cache that it was made "
+                "from, and make the view again from load(path, at=name)."
+            )
+        part.tag(name)
+
     def verify(self) -> None:
         """Reads every byte, and raises `CorruptCacheError` naming each damaged file.
 
         A view checks the whole of each cache that it was made from.
         """
         problems = []
-        for part in self._distinct_parts():
-            manifest, damage = inspected_manifest(part.store, any_damage)
-            for same_place in self._view.parts:
-                if same_place.store.url == part.store.url:
-                    same_place.following(manifest)
+        for part in {(one.store.url, id(one.manifest)): one for one in self._view.parts}.values():
+            cache, damage = part.inspected(any_damage)
             if damage:
-                problems.append(str(note_damage(part.store, damage)))
+                problems.append(str(note_damage(cache.store, damage)))
         if problems:
-            raise CorruptCacheError("\n".join(problems))
+            raise CorruptCacheError("\n".join(dict.fromkeys(problems)))
 
     def _distinct_parts(self) -> list[StoredCache]:
         return list({part.store.url: part for part in self._view.parts}.values())

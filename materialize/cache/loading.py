@@ -4,6 +4,7 @@ import functools
 import io
 import os
 import sys
+from dataclasses import replace
 
 import msgspec
 
@@ -15,8 +16,10 @@ from materialize.cache.stored import (
     refuse_part,
     with_current_manifest,
 )
+from materialize.cache.view import View
 from materialize.errors import UsageError
 from materialize.storage.folder import COPY_NOTE, DAMAGE_NOTE, Folder
+from materialize.storage.kept import find, reader_mark
 from materialize.storage.manifest import Manifest, readable_manifest
 from materialize.storage.places import PathLike, open_store, same_place
 from materialize.storage.publish import tidy
@@ -29,15 +32,19 @@ _REMEDY = "Give local= a folder for this cache alone, or delete that one."
 
 
 @untraced
-def load(path: PathLike, *, local: PathLike | None = None) -> Cache:
+def load(path: PathLike, *, local: PathLike | None = None, at: str | None = None) -> Cache:
     """Opens a finished cache, without its source. An unfinished one is never served.
 
     With `local`, it keeps a checked copy in that folder, fetches only what the copy lacks, and
-    serves from it. Processes that share the folder fetch each file once.
+    serves from it. Processes that share the folder fetch each file once. `at` is a tag, or a
+    snapshot that is still kept.
 
         ds = load("cache/crops").dataset(batch_size=64)
         cache = load("gs://bucket/crops", local="/scratch/crops")
+        cache = load("cache/crops", at="week-52")
     """
+    if at is not None:
+        return _load_at(path, local, at)
     store = open_store(path) if local is None else _local_copy(path, local)
     manifest, damage = inspected_manifest(store, evident_damage)
     if damage:
@@ -50,6 +57,24 @@ def load(path: PathLike, *, local: PathLike | None = None) -> Cache:
         origin = StoredCache(open_for_python(path), manifest, manifest.count, manifest.schema)
         sys.audit(CACHE_USE, "load", (origin,))
     return Cache(store, manifest)
+
+
+def _load_at(path: PathLike, local: PathLike | None, at: str) -> Cache:
+    if not isinstance(at, str):
+        raise UsageError(f"at must be a tag or a snapshot, as text, got {at!r}.")
+    folder = None if local is None else _local_folder(local)
+    origin = open_for_python(path) if folder else open_store(path)
+    (store, manifest, file), count, named_by = find(origin, at)
+    refuse_part(origin, manifest)
+    mark_used(origin)
+    cache = replace(StoredCache.opened(store, manifest, count), file=file, named_by=named_by)
+    sys.audit(CACHE_USE, "load", (cache,))
+    if folder and not same_place(origin, folder):
+        # It is opened first, so that it is kept if another process moves the copy on at once.
+        cache = replace(StoredCache.opened(folder, manifest, count), named_by="")
+        _update(folder, store, manifest)
+        cache = replace(cache, mark=reader_mark(folder, manifest))
+    return Cache._of(View((cache.reopened(),)))
 
 
 class _Note(msgspec.Struct):

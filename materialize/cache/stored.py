@@ -2,10 +2,11 @@
 
 import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -13,9 +14,24 @@ from materialize.errors import CacheNotFoundError, CorruptCacheError, StaleCache
 from materialize.limits import BATCH_BITS
 from materialize.schema.fields import Schema
 from materialize.storage.block import BlockReader, Span, cut
-from materialize.storage.folder import DAMAGE_NOTE, as_folder, is_leftover
+from materialize.storage.folder import DAMAGE_NOTE, KEPT, TAG, as_folder, is_leftover, names_with
+from materialize.storage.kept import (
+    Hold,
+    Version,
+    checked_tag,
+    encoded,
+    kept_versions,
+    put_hold,
+    read_hold,
+    read_version,
+    reader_mark,
+    store_for,
+    tag_file,
+)
+from materialize.storage.locks import ReaderMark
 from materialize.storage.manifest import MANIFEST, Manifest, read_manifest
-from materialize.storage.snapshots import Digest, Held, digest_of, rows_to_read, same_rows
+from materialize.storage.publish import put_manifest
+from materialize.storage.snapshots import Digest, Held, dated, digest_of, rows_to_read, same_rows
 from materialize.storage.stores import LocalStore, Store
 from materialize.storage.table import AFTER, Columns, items_before
 from materialize.storage.verify import damage_error, evident_damage
@@ -39,11 +55,16 @@ class StoredCache:
     schema: Schema
     # Taken on opening if that is cheap, since the files may be gone when it is needed.
     known_digest: Digest | None = None
+    # The manifest's file: the cache's own, or that of a kept snapshot.
+    file: str = MANIFEST
+    # The file that decided which samples these are. Empty if they were asked for by snapshot.
+    named_by: str = MANIFEST
+    mark: ReaderMark | None = None
 
     @classmethod
     def opened(cls, store: Store, manifest: Manifest, count: int) -> "StoredCache":
         assert manifest.schema
-        cache = cls(store, manifest, count, manifest.schema)
+        cache = cls(store, manifest, count, manifest.schema, mark=reader_mark(store, manifest))
         table_bytes = rows_to_read(cache.spans()) * Columns(cache.schema).row_bytes
         if table_bytes <= (_EAGER_TABLE_BYTES if store.is_local else 0):
             with contextlib.suppress(CorruptCacheError):
@@ -58,24 +79,82 @@ class StoredCache:
 
     def reopened(self) -> "StoredCache":
         """The same samples in the files that hold them now."""
-        new, damage = inspected_manifest(self.store, evident_damage)
-        cache = self.following(new)
+        cache, damage = self.inspected(evident_damage)
         if damage:
-            raise damage_error(self.store, damage)
+            raise damage_error(cache.store, damage)
         return cache
 
-    def following(self, new: Manifest) -> "StoredCache":
-        """The same samples as `new` lists them. Raises `StaleCacheError` if it lists others."""
-        if new == self.manifest:
-            return self
-        if new.count < self.count or not self._is_start_of(Held.at(self.store, new)):
-            raise StaleCacheError(
-                f"The cache at {self.store.url} has been replaced since it was opened. "
-                "Call load() again, or follow() if it is being refreshed."
+    def inspected(self, find_damage: _Check) -> tuple["StoredCache", dict[str, str]]:
+        """The same, and what is wrong with those files. Ones that were just replaced are none."""
+        cache = self._found()
+        while damage := find_damage(cache.store, cache.manifest):
+            earlier, cache = cache, cache._found()
+            if cache.manifest == earlier.manifest:
+                break
+        return cache, damage
+
+    def _found(self) -> "StoredCache":
+        for version in self._versions():
+            store, new, file = version
+            if new == self.manifest and file == self.file:
+                return self
+            if new.count >= self.count and self._is_start_of(version.held):
+                assert new.schema
+                # An exact codec can change while the samples stay the same.
+                schema = self.schema.with_codecs(new.schema.codecs)
+                mark = reader_mark(store, new)
+                return replace(self, store=store, manifest=new, schema=schema, file=file, mark=mark)
+        raise StaleCacheError(
+            f"The cache at {self.store.url} has been replaced since it was opened. "
+            "Call load() again, or follow() if it is being refreshed."
+        )
+
+    def _versions(self) -> Iterator[Version]:
+        """Where the samples may be, the likeliest first."""
+        if self.file != MANIFEST and (own := read_version(self.store, self.file)):
+            yield own
+        store = store_for(self.store, MANIFEST)
+        current = Version(store, finished_manifest(store), MANIFEST)
+        # An update that only adds has the same first samples, but tells of other inputs.
+        if current.manifest.inputs == self.manifest.inputs:
+            yield current
+        own_snapshot = (
+            None if rows_to_read(self.spans()) else Held.at(store, self.manifest).snapshot()
+        )
+        if own_snapshot and (own := read_version(store, KEPT + own_snapshot)):
+            yield own
+        yield current
+        yield from kept_versions(store)
+
+    def tag(self, name: str) -> None:
+        name, snapshot = checked_tag(name), self.digest().snapshot(self.schema)
+        if self.manifest.replaced:
+            raise UsageError(
+                f"{self.store.url} is a refreshed window, which keeps no snapshots. "
+                "`materialize copy` it to keep its samples."
             )
-        assert new.schema
-        # An exact codec can change while the samples stay the same.
-        return replace(self, manifest=new, schema=self.schema.with_codecs(new.schema.codecs))
+        with _locked_unless_busy(self.store) as is_locked:
+            cache = self.reopened()
+            store, manifest = cache.store, cache.manifest
+            hold = read_hold(store, tag_file(name))
+            if hold and hold.snapshot != snapshot:
+                raise UsageError(
+                    f"The tag {name!r} of {store.url} is on snapshot {hold.snapshot}, and a tag "
+                    "does not move. Choose another name, or run `materialize tag --delete` first."
+                )
+            if hold:
+                return
+            within = digest_of(cache.schema, manifest.spans(store)).snapshot(cache.schema)
+            if cache.file == MANIFEST:
+                manifest = msgspec.structs.replace(manifest, origin=dated(store, manifest))
+                store.put(KEPT + within, encoded(store, manifest))
+            # A builder that has the lock sees the tag when it publishes.
+            if is_locked and not names_with(TAG, store):
+                main = store_for(store, MANIFEST)
+                current = finished_manifest(main)
+                current = msgspec.structs.replace(current, origin=dated(main, current))
+                put_manifest(main, current, has_tags=True)
+            put_hold(store, Hold(snapshot, self.count, within, tag=name))
 
     def _is_start_of(self, new: Held) -> bool:
         old = Held.at(self.store, self.manifest)
@@ -89,6 +168,20 @@ class StoredCache:
         is_unknown = not self.known_digest and not self.manifest.has_digests and not old.snapshot()
         is_unsure = is_unknown or self.manifest.lacks_raw_checks or new.manifest.lacks_raw_checks
         return is_same or (is_unsure and _continues(self.manifest, new.manifest))
+
+
+@contextlib.contextmanager
+def _locked_unless_busy(store: Store) -> Iterator[bool]:
+    """A job that tags its data does not wait for next week's build. Its mark keeps the files."""
+    folder = as_folder(store)
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(folder.locked() if folder else contextlib.nullcontext())
+        except BlockingIOError:
+            is_locked = False
+        else:
+            is_locked = True
+        yield is_locked
 
 
 def _continues(old: Manifest, new: Manifest) -> bool:

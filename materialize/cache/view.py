@@ -16,7 +16,7 @@ from materialize.reading.arrays import ArrayReader
 from materialize.sampling.indices import Indices
 from materialize.schema.fields import Field, Schema
 from materialize.schema.tree import Unstorable
-from materialize.storage.block import Block, BlockReader, Span, cut
+from materialize.storage.block import BlockReader, Span, cut
 from materialize.storage.locks import Pin
 from materialize.storage.sizes import decoded_sample_bytes
 from materialize.storage.snapshots import CACHE_USE, Digest, digest_at
@@ -169,7 +169,7 @@ class ViewReader:
         view = self.view.reopened()
         schema, spans = view.schema(), view.spans()
         arrays = self.arrays
-        if (schema, _blocks(spans)) != (arrays.schema, _blocks(arrays.spans)):
+        if (schema, spans) != (arrays.schema, arrays.spans):
             arrays = self.arrays = ArrayReader(schema, spans)
             self._pin = None
         self.view = view
@@ -200,7 +200,7 @@ class ViewReader:
                     raise
 
     def _has_moved_from(self, arrays: ArrayReader) -> bool:
-        return _blocks(self.reopen().spans) != _blocks(arrays.spans)
+        return self.reopen().spans != arrays.spans
 
     @functools.cached_property
     def snapshot(self) -> str:
@@ -244,7 +244,3 @@ def _in_turn(schema: Schema, spans: list[Span]) -> Iterator[Any]:
         for reader in readers:
             with reader:
                 yield from reader.samples()
-
-
-def _blocks(spans: list[Span]) -> list[Block]:
-    return [span.block for span in spans]

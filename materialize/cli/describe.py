@@ -145,7 +145,7 @@ def _as_text(facts: dict[str, Any]) -> str:
 
 
 def _field_line(field: dict[str, Any], is_estimate: bool) -> str:
-    line = f"{_harmless(field['name'])}: {field['dtype']} {field['shape']}"
+    line = f"{harmless(field['name'])}: {field['dtype']} {field['shape']}"
     if "codec" in field:
         line += f" as {field['codec']}"
     if "bytes" in field:
@@ -163,11 +163,11 @@ def _count_lines(facts: dict[str, Any]) -> list[str]:
         shown = []
         for value, count in list(counts.items())[:_MOST_VALUES_SHOWN]:
             share = f"{100 * count / total:.3g}%"
-            label = _harmless(value) or "''"
+            label = harmless(value) or "''"
             shown.append(f"{label}: {share}" if is_estimate else f"{label}: {count:,} ({share})")
         if rest := len(counts) - len(shown):
             shown.append(f"and {rest:,} more")
-        lines.append(f"{_harmless(name)} = {', '.join(shown)}")
+        lines.append(f"{harmless(name)} = {', '.join(shown)}")
     if lines and is_estimate:
         lines.append(f"(estimated from {counted(total, 'sample')}, so rare values may be missing)")
     return lines
@@ -194,7 +194,7 @@ def _input_changes(store: Store, job: Job) -> list[str] | None:
                 return None
             return compare(request, stored).lines()
     except (MaterializeError, OSError) as error:
-        note(f"Note: the inputs were not compared with the source's. {_harmless(str(error))}")
+        note(f"Note: the inputs were not compared with the source's. {harmless(str(error))}")
         return None
 
 
@@ -208,9 +208,9 @@ def _input_rows(facts: dict[str, Any]) -> dict[str, list[str]]:
         rows["inputs"] = [f"{facts['inputs']:,}"]
     rows["skipped"] = _skip_lines(facts["skipped"])
     rows["empty"] = _empty_lines(facts["empty_inputs"])
-    rows["updated"] = [_harmless(line) for line in facts["last_update"]]
+    rows["updated"] = [harmless(line) for line in facts["last_update"]]
     if facts["input_changes"] is not None:
-        changes = [_harmless(line) for line in facts["input_changes"]]
+        changes = [harmless(line) for line in facts["input_changes"]]
         rows["now"] = changes or ["the source has the same inputs"]
     return rows
 
@@ -230,13 +230,13 @@ def _skip_lines(skipped: list[dict[str, Any]]) -> list[str]:
     ways = "build(..., retry_skipped=True) or `materialize warm --retry-skipped`"
     lines = [f"{len(skipped):,}; once mended, try again with {ways}"]
     for skip in skipped[:_MOST_SKIPS_SHOWN]:
-        lines.append(f"{skip['id']!r}: {_harmless(skip['error'][:_LONGEST_ERROR])}")
+        lines.append(f"{skip['id']!r}: {harmless(skip['error'][:_LONGEST_ERROR])}")
     if len(skipped) > _MOST_SKIPS_SHOWN:
         lines.append(f"and {len(skipped) - _MOST_SKIPS_SHOWN:,} more, which --json lists")
     return lines
 
 
-def _harmless(text: str) -> str:
+def harmless(text: str) -> str:
     """The user's text on one line, with nothing that a terminal would take for a command."""
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
 

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from materialize import __version__
-from materialize.cli import describe, maintenance, preview, warm
+from materialize.cli import describe, history, maintenance, preview, warm
 from materialize.cli.terminal import reported
 from materialize.errors import MaterializeError
 from materialize.quiet import quiet_tensorflow
@@ -50,6 +50,9 @@ class _Commands(click.Group):
         describe.info,
         describe.verify,
         preview.preview,
+        history.log,
+        history.tag,
+        history.compact,
         maintenance.ls,
         maintenance.prune,
         maintenance.convert,

@@ -80,8 +80,8 @@ def _row(entry: Entry, root: Path) -> tuple[str, ...]:
 def prune(root: str | None, older_than: str | None, max_size: str | None, dry_run: bool) -> None:
     """Delete caches at or under ROOT, by age or to fit a total size.
 
-    Caches that are being built or read stay, and so does every file that is not a cache's. ROOT
-    defaults to $MATERIALIZE_CACHE_DIR, or else your cache folder.
+    Caches that are tagged, or being built or read, stay, and so does every file that is not a
+    cache's. ROOT defaults to $MATERIALIZE_CACHE_DIR, or else your cache folder.
     """
     if older_than is None and max_size is None:
         raise UsageError("Say what to delete: --older-than 30d, --max-size 50GB, or both.")

@@ -127,8 +127,9 @@ class Watcher:
             place = part.store.url
             is_in_key = use != "load" and place in self._scope.held_caches
             is_output = f"{place}/{MANIFEST}" in self._outputs
-            if self._scope.counts_cache(place) and not is_in_key and not is_output:
-                name = self._scope.name_of(place + suffix)
+            may_change = part.named_by and not is_in_key and not is_output
+            if may_change and self._scope.counts_cache(place):
+                name = self._scope.name_of(f"{place}/{part.named_by}{suffix}")
                 entry = entry_for(suffix, part.store, part.manifest)
                 with self._lock:
                     is_steady = self._of_caches.setdefault(name, entry) == entry

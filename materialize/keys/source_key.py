@@ -72,6 +72,7 @@ class SourceKey:
         )
         self.recipe = dataclasses.replace(recipe, unseeded=_unseeded_places(recipe, walker.rules))
         self.scope = self._read_scope(walker, place)
+        self.derived_from = caches.held_snapshots(reach)
         self._options = _option_ingredients(self.recipe, version) | file_ingredients(depends_on)
         self._options.update(more or {})
         key, self._snapshot = self._key_of(walker, found)

@@ -17,16 +17,19 @@ from materialize.storage.folder import (
     DRAFT,
     JOURNAL,
     LOCK,
+    TAG,
     Folder,
     is_journal_file,
     is_leftover,
     is_ours,
+    names_with,
 )
 from materialize.storage.locks import is_pinned
 from materialize.storage.manifest import MANIFEST, Manifest, read_manifest
 from materialize.storage.packed import laid_out
 from materialize.storage.packs import PACKS, REST
 from materialize.storage.verify import wrong_sizes
+from materialize.text import counted
 
 State = Literal["finished", "refreshed", "unfinished", "building", "damaged", "unreadable"]
 
@@ -170,6 +173,8 @@ def _reason_to_spare(entry: Entry) -> str | None:
         return "it cannot be read, so its files cannot be told from others"
     if _is_in_packs(entry.path):
         return "it is a bucket's folder, whose readers leave no trace"
+    if tags := names_with(TAG, Folder(entry.path)):
+        return f"it has {counted(len(tags), 'tag')}"
     if is_being_read(entry.path):
         return "a dataset is reading it"
     if entry.path.stat().st_mtime != entry.last_used:

@@ -117,6 +117,7 @@ def _merged_manifest(stored: Sequence[StoredPart], segments: Sequence[Segment]) 
         reached=0,
         ancestors=(),
         earlier=(),
+        origin=msgspec.structs.replace(first.origin, made="", changes=()),
         last_update=(),
     ).with_record(record)
     # All that, besides the key, decides which sample lies where.

@@ -25,11 +25,14 @@ LOCK = "materialize.lock"
 DAMAGE_NOTE = "materialize.damaged"
 # Says that the folder is a copy that `load(local=)` keeps, and may replace.
 COPY_NOTE = "materialize.copy"
+# The starts of the names of a kept manifest, and of the holds on one (see storage.kept).
+KEPT, TAG, UNTIL = "materialize.snapshot-", "materialize.tag-", "materialize.until-"
 DRAFT, STATUS = "draft.json", "status.json"
 # In the journal: release 0.2's notes, and a draft that a later one, of other inputs, took over.
 NOTES, EARLIER_DRAFT = ".notes", ".draft"
 
 _LEFTOVER = re.compile(rf"{SHARD_FILE}|{TEMPORARY}[0-9a-f]{{32}}(\.[\w-]+)?")
+_KEEPING = re.compile(rf"({KEPT}|{UNTIL})[0-9a-f]{{16}}|{TAG}[0-9a-f]{{32}}")
 _HARMLESS = {".DS_Store", "Thumbs.db", "desktop.ini", "lost+found", ".gitignore", ".gitkeep"}
 
 
@@ -44,7 +47,13 @@ def is_journal_file(name: str) -> bool:
 
 
 def is_ours(name: str) -> bool:
-    return name in (MANIFEST, JOURNAL, LOCK, DAMAGE_NOTE, COPY_NOTE) or is_leftover(name)
+    is_fixed = name in (MANIFEST, JOURNAL, LOCK, DAMAGE_NOTE, COPY_NOTE)
+    return is_fixed or is_leftover(name) or bool(_KEEPING.fullmatch(name))
+
+
+def names_with(start: str, store: Store) -> set[str]:
+    """Of one kind of the files that keep snapshots."""
+    return {name for name in store.sizes() if name.startswith(start) and _KEEPING.fullmatch(name)}
 
 
 def refuse_foreign(store: Store) -> None:
@@ -142,13 +151,30 @@ class Folder(LocalStore):
     def leftovers(self, *kept: Manifest | None) -> set[str]:
         manifests = [*filter(None, kept), *self.earlier_drafts()]
         listed = {name for manifest in manifests for name in manifest.files}
-        return {name for name in self.sizes() if is_leftover(name)} - listed
+        return self.less_kept({name for name in self.sizes() if is_leftover(name)} - listed)
+
+    def less_kept(self, names: set[str]) -> set[str]:
+        """Those of these files that no kept snapshot needs."""
+        for file in names_with(KEPT, self) if names else ():
+            try:
+                kept = read_manifest(self, file)
+            except CorruptCacheError:
+                # It may have listed any shard.
+                return {name for name in names if name.startswith(TEMPORARY)}
+            names = names.difference(kept.files if kept else ())
+        return names
 
     def collect(self, *kept: Manifest | None, regardless: Collection[str] = ()) -> None:
         """Deletes files that no kept manifest lists, sparing pinned ones not in `regardless`."""
         for name in sorted(self.leftovers(*kept)):
             if name in regardless or not is_pinned((self.path / name).with_suffix(".rows")):
                 self.remove(name)
+
+
+def locked_if_local(store: Store) -> contextlib.AbstractContextManager[None]:
+    """Waits for the writers' lock, if the store has one."""
+    folder = as_folder(store)
+    return folder.locked(lambda: None) if folder else contextlib.nullcontext()
 
 
 def as_folder(store: Store) -> Folder | None:

@@ -128,6 +128,7 @@ _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _MAP_FAILED = ctypes.c_void_p(-1).value
 # A process may have only 1,024 descriptors. Past the first number, only folders get one.
 _MOST_OPEN_TABLES, _MOST_OPEN_LOCKS = 128, 384
+_MOST_READER_LOCKS = 256
 # Linux's `struct flock`: the kind, whence, start, length and process.
 _RANGE_LOCK = struct.Struct("hhqqi4x")
 _RANGE_BYTES = 1 << 30
@@ -188,11 +189,42 @@ class _Mark:
             raise OSError("No descriptor can be spared.")
         folder = _locks.setdefault(identity, folder or _OpenLock(path.parent))
         # A byte of its own, so that the end of an earlier mark cannot undo this one.
-        byte = _range_of(path) + next(_mark_numbers) % _RANGE_BYTES
+        byte = _range_of(path.name) + next(_mark_numbers) % _RANGE_BYTES
         _set_byte(folder, byte, fcntl.F_RDLCK, os.getpid())
         weakref.finalize(self, _set_byte, folder, byte, fcntl.F_UNLCK, os.getpid()).atexit = False
 
 
+class ReaderMark:
+    """Says that a snapshot is open, to whoever updates its folder on this machine.
+
+    It is no pin: it stops neither `prune` nor the same samples' move into other files.
+    """
+
+    def __init__(self, folder: Path, name: str) -> None:
+        self._folder, self._name = folder, name
+        if sys.platform == "linux":
+            with contextlib.suppress(OSError):
+                key = (*_identity(folder), name)
+                self._lock = _reader_locks.get(key) or _ReaderLock(folder, name)
+                _reader_locks[key] = self._lock
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ReaderMark, (self._folder, self._name)
+
+
+class _ReaderLock:
+    """It ends when its descriptor is closed, here and in every forked process."""
+
+    def __init__(self, folder: Path, name: str) -> None:
+        if len(_reader_locks) >= _MOST_READER_LOCKS:
+            raise OSError("No descriptor can be spared.")
+        descriptor = os.open(folder, os.O_RDONLY)
+        weakref.finalize(self, os.close, descriptor).atexit = False
+        request = _RANGE_LOCK.pack(fcntl.F_RDLCK, os.SEEK_SET, _range_of(name), 1, 0)
+        fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, request)
+
+
+_reader_locks: weakref.WeakValueDictionary[tuple[object, ...], Any] = weakref.WeakValueDictionary()
 # All the pins of a file share one lock, since mappings are limited too.
 _locks: weakref.WeakValueDictionary[tuple[object, ...], Any] = weakref.WeakValueDictionary()
 _open_locks: weakref.WeakSet[_OpenLock] = weakref.WeakSet()
@@ -218,8 +250,8 @@ def _identity(path: Path) -> tuple[object, ...]:
     return os.getpid(), path, stat.st_dev, stat.st_ino
 
 
-def _range_of(path: Path) -> int:
-    return zlib.crc32(os.fsencode(path.name)) * _RANGE_BYTES
+def _range_of(name: str) -> int:
+    return zlib.crc32(os.fsencode(name)) * _RANGE_BYTES
 
 
 def _set_byte(folder: _OpenLock, byte: int, kind: int, owner: int) -> None:
@@ -229,11 +261,12 @@ def _set_byte(folder: _OpenLock, byte: int, kind: int, owner: int) -> None:
         fcntl.fcntl(folder.descriptor, fcntl.F_OFD_SETLK, request)
 
 
-def _is_marked(path: Path) -> bool:
+def is_marked(folder: Path, name: str) -> bool:
+    """Whether any process has a mark for this name, of a file or of a snapshot."""
     if sys.platform != "linux":
         return False
-    request = _RANGE_LOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, _range_of(path), _RANGE_BYTES, 0)
-    descriptor = os.open(path.parent, os.O_RDONLY)
+    request = _RANGE_LOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, _range_of(name), _RANGE_BYTES, 0)
+    descriptor = os.open(folder, os.O_RDONLY)
     try:
         kind, *_ = _RANGE_LOCK.unpack(fcntl.fcntl(descriptor, fcntl.F_OFD_GETLK, request))
     finally:
@@ -260,6 +293,6 @@ def is_pinned(path: Path) -> bool:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         finally:
             os.close(descriptor)
-        return _is_marked(path)
+        return is_marked(path.parent, path.name)
     except OSError as error:
         return isinstance(error, BlockingIOError)

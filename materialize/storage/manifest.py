@@ -10,7 +10,7 @@ from materialize.limits import MAX_FILE_BYTES, MAX_MANIFEST_BYTES, MAX_SAMPLES, 
 from materialize.schema.fields import Schema
 from materialize.storage.block import Block, Count, File, Run, Span, cut
 from materialize.storage.envelope import unwrapped, wrap
-from materialize.storage.records import Inputs, Part, Record, Skip
+from materialize.storage.records import Inputs, LogEntry, Origin, Part, Record, Skip
 from materialize.storage.stores import Store
 from materialize.storage.table import cursor_of, item_at, items_before
 
@@ -70,7 +70,8 @@ class Manifest(msgspec.Struct, frozen=True):
     # The `shard_size` that a `for_each` cache was last built with, or 0 if none was given.
     shard_size: Count = 0
     # The snapshots that this cache has had, oldest first (see storage.snapshots).
-    earlier: tuple[_Hex, ...] = ()
+    earlier: tuple[LogEntry, ...] = ()
+    origin: Origin = msgspec.field(default_factory=Origin)
 
     @property
     def version(self) -> int:
@@ -166,14 +167,16 @@ class Manifest(msgspec.Struct, frozen=True):
 
     def written_fields(self) -> dict[str, object]:
         fields = msgspec.structs.asdict(self)
+        if self.origin == Origin():
+            del fields["origin"]
         return {name: value for name, value in fields.items() if value or name not in _LATER_FIELDS}
 
-    def encode(self) -> bytes:
-        return wrap(self.version, self.written_fields())
+    def encode(self, least_version: int = 1) -> bytes:
+        return wrap(max(self.version, least_version), self.written_fields())
 
     def encode_as_draft(self) -> bytes:
         """Format 2 would take over its chunks, and leave their records behind."""
-        return wrap(max(self.version, 3), self.written_fields())
+        return self.encode(3)
 
 
 def read_manifest(store: Store, name: str = MANIFEST) -> Manifest | None:
@@ -184,7 +187,7 @@ def read_manifest(store: Store, name: str = MANIFEST) -> Manifest | None:
     except FileNotFoundError:
         return None
     with unwrapped(text, f"{store.url}/{name}") as body:
-        return manifest_from(body, finished=name == MANIFEST)
+        return manifest_from(body, finished=name.startswith("materialize."))
 
 
 def manifest_from(body: bytes, *, finished: bool) -> Manifest:

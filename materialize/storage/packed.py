@@ -7,7 +7,7 @@ import functools
 import io
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import IO, Any, NamedTuple
 
 from materialize.errors import CorruptCacheError
@@ -45,7 +45,8 @@ class PackedStore:
 
     is_local = False
 
-    def __init__(self, objects: Store) -> None:
+    def __init__(self, objects: Store, manifest_file: str = MANIFEST) -> None:
+        self.manifest_file = manifest_file
         self.objects, self.url, self.identity = objects, objects.url, objects.identity
         self.packs = objects.subfolder(PACKS)
         # Shards that were sent as packs, for the next manifest to list.
@@ -57,7 +58,7 @@ class PackedStore:
         self._recent = collections.deque(maxlen=_REMEMBERED_PACKS)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return PackedStore, (self.objects,)
+        return PackedStore, (self.objects, self.manifest_file)
 
     @property
     def listed(self) -> PackList:
@@ -85,7 +86,7 @@ class PackedStore:
         return LazySizes(files, size_of)
 
     def open(self, name: str) -> contextlib.AbstractContextManager[IO[bytes]]:
-        if name == MANIFEST:
+        if name == self.manifest_file:
             return io.BytesIO(self._read_manifest())
         shard, packing = self.listed.shard_of_file.get(name), self.packing(name)
         if shard is None:
@@ -152,30 +153,36 @@ class PackedStore:
     def put(self, name: str, content: IO[bytes]) -> None:
         self.objects.put(name, content)
 
-    def put_manifest(self, manifest: Manifest) -> None:
-        """Writes it with the list of its packs."""
+    def _packings(self, manifest: Manifest) -> list[Packing]:
         tables = [shard.table for shard in manifest.shards]
         of_shards = [self.uploaded.get(table) or self.packing(table) for table in tables]
-        packings = [packing for packing in of_shards if packing]
-        self.objects.put(MANIFEST, io.BytesIO(encode_with_packs(manifest, packings)))
-        self._listed, self.uploaded = PackList(manifest.shards, packings), {}
+        return [packing for packing in of_shards if packing]
+
+    def encoded(self, manifest: Manifest, least_version: int = 1) -> bytes:
+        """Its file, with the list of its packs."""
+        return encode_with_packs(manifest, self._packings(manifest), least_version)
+
+    def put_manifest(self, manifest: Manifest, least_version: int = 1) -> None:
+        self.objects.put(self.manifest_file, io.BytesIO(self.encoded(manifest, least_version)))
+        self._listed, self.uploaded = PackList(manifest.shards, self._packings(manifest)), {}
 
     def remove(self, name: str) -> None:
         self.objects.remove(self.listed.stored_name(name))
 
-    def remove_unlisted(self) -> None:
+    def remove_unlisted(self, kept: Sequence[PackList] = ()) -> None:
         """Deletes the objects of replaced shards, and of uploads that were given up."""
-        unlisted = self.objects.sizes().keys() - self.listed.object_names()
+        lists = [self.listed, *kept]
+        unlisted = set(self.objects.sizes()).difference(*(one.object_names() for one in lists))
         ours = [name for name in unlisted if _is_shard_object(name)]
         list(in_threads(self.objects.remove, ours))
-        unlisted = self.packs.sizes().keys() - self.listed.pack_names()
+        unlisted = set(self.packs.sizes()).difference(*(one.pack_names() for one in lists))
         ours = [name for name in unlisted if _is_pack_object(name)]
         list(in_threads(self.packs.remove, ours))
 
     def _read_manifest(self) -> bytes:
         try:
-            text = self.objects.read(MANIFEST)
-            self._listed = decode_pack_list(text, f"{self.url}/{MANIFEST}")
+            text = self.objects.read(self.manifest_file)
+            self._listed = decode_pack_list(text, f"{self.url}/{self.manifest_file}")
         except (FileNotFoundError, CorruptCacheError):
             self._listed = PackList()
             raise

@@ -267,9 +267,11 @@ def _validate(listed: PackList, manifest: Manifest) -> None:
         raise ValueError(f"it lists more than {MAX_PACKS:,} packs")
 
 
-def encode_with_packs(manifest: Manifest, packings: Sequence[Packing]) -> bytes:
+def encode_with_packs(
+    manifest: Manifest, packings: Sequence[Packing], least_version: int = 1
+) -> bytes:
     if not packings:
-        return manifest.encode()
+        return manifest.encode(least_version)
     if sum(packing.count for packing in packings) > MAX_PACKS:
         raise UsageError(
             f"The cache would pass the limit of {MAX_PACKS:,} packs. Build it as several caches, "

@@ -10,8 +10,25 @@ import io
 import msgspec
 
 from materialize.errors import CorruptCacheError
-from materialize.storage.folder import DAMAGE_NOTE, JOURNAL, LOCK, Folder, as_folder, is_leftover
+from materialize.storage.folder import (
+    DAMAGE_NOTE,
+    JOURNAL,
+    KEPT,
+    LOCK,
+    TAG,
+    Folder,
+    as_folder,
+    is_leftover,
+    names_with,
+)
 from materialize.storage.journal import drop_chunks_of_damaged_notes
+from materialize.storage.kept import (
+    follow_current,
+    has_unheld,
+    keep_if_in_use,
+    read_version,
+    release,
+)
 from materialize.storage.manifest import MANIFEST, Manifest, read_manifest, readable_manifest
 from materialize.storage.packed import PackedStore
 from materialize.storage.places import empty, remove_if_empty, staging_folder
@@ -19,18 +36,20 @@ from materialize.storage.snapshots import succeeding
 from materialize.storage.stores import Store
 
 
-def put_manifest(store: Store, manifest: Manifest) -> None:
+def put_manifest(store: Store, manifest: Manifest, *, has_tags: bool = False) -> None:
     """The moment at which the cache changes. The file appears whole or not at all."""
+    # An earlier release would delete the shards that only a tag needs.
+    least_version = 3 if has_tags or names_with(TAG, store) else 1
     if isinstance(store, PackedStore):
-        store.put_manifest(manifest)
+        store.put_manifest(manifest, least_version)
     else:
-        store.put(MANIFEST, io.BytesIO(manifest.encode()))
+        store.put(MANIFEST, io.BytesIO(manifest.encode(least_version)))
 
 
 def publish(
     store: Store, manifest: Manifest, *, ends_build: bool = False, is_copy: bool = False
 ) -> None:
-    """Makes `manifest` the cache, and then deletes the files that it does not need.
+    """Makes `manifest` the cache, and then deletes the files that no kept snapshot needs.
 
     An unfinished build of the same source stays, unless this is its end. The cache that was there
     goes into the new one's history, unless that is a copy, which brings its own.
@@ -38,7 +57,11 @@ def publish(
     old = readable_manifest(store)
     if not is_copy:
         manifest = succeeding(old, manifest, store)
+    if old:
+        keep_if_in_use(store, old, manifest)
     put_manifest(store, manifest)
+    follow_current(store, manifest)
+    release(store)
     folder = as_folder(store)
     if folder is None:
         _remove_unlisted(store, manifest)
@@ -62,12 +85,29 @@ def _build_on(manifest: Manifest, draft: Manifest, folder: Folder) -> None:
         folder.write_draft(msgspec.structs.replace(draft, ancestors=ancestors))
 
 
+def collect(store: Store, manifest: Manifest, *, waits: bool = True) -> None:
+    """Deletes what the cache, its unfinished build and its kept snapshots do not need."""
+    release(store, waits=waits)
+    if folder := as_folder(store):
+        folder.collect(manifest, folder.read_draft())
+    else:
+        _remove_unlisted(store, manifest)
+
+
 def _remove_unlisted(store: Store, manifest: Manifest) -> None:
     """For a remote store, which has no journal or pins."""
-    if isinstance(store, PackedStore):
-        store.remove_unlisted()
+    try:
+        kept = [*filter(None, (read_version(store, file) for file in names_with(KEPT, store)))]
+    except CorruptCacheError:
+        # It may have listed any shard.
         return
-    for name in filter(is_leftover, store.sizes().keys() - manifest.files.keys()):
+    if isinstance(store, PackedStore):
+        store.remove_unlisted(
+            [one.store.listed for one in kept if isinstance(one.store, PackedStore)]
+        )
+        return
+    unlisted = set(store.sizes()).difference(manifest.files, *(one.manifest.files for one in kept))
+    for name in filter(is_leftover, unlisted):
         store.remove(name)
 
 
@@ -84,6 +124,7 @@ def begin(folder: Folder, draft: Manifest, earlier: Manifest | None) -> None:
             folder.set_aside(earlier)
     folder.write_draft(draft)
     folder.sweep_journal(draft.lineage)
+    release(folder)
     folder.collect(readable_manifest(folder), draft)
 
 
@@ -108,16 +149,27 @@ def _tidy_after_upload(store: Store) -> None:
         return
     with staging.locked():
         manifest = read_manifest(store)
-        has_arrived = read_manifest(staging) in (None, manifest) and not staging.read_draft()
-        if manifest and has_arrived:
+        staged = read_manifest(staging) or manifest
+        if manifest and staged and _is_same(staged, manifest) and not staging.read_draft():
             _remove_unlisted(store, manifest)
             empty(staging)
     remove_if_empty(staging)
 
 
+def _is_same(staged: Manifest, uploaded: Manifest) -> bool:
+    """An upload gives it the log of the cache that it replaces."""
+    return (
+        msgspec.structs.replace(staged, earlier=uploaded.earlier, origin=uploaded.origin)
+        == uploaded
+    )
+
+
 def _is_untidy(folder: Folder) -> bool:
     was_written_to = folder.sizes().keys() & {JOURNAL, LOCK}
-    return bool(was_written_to or folder.leftovers(read_manifest(folder)))
+    if was_written_to or has_unheld(folder):
+        return True
+    # With tags, every hit would have to read all their manifests.
+    return not names_with(TAG, folder) and bool(folder.leftovers(read_manifest(folder)))
 
 
 def _tidy(folder: Folder) -> None:
@@ -127,6 +179,7 @@ def _tidy(folder: Folder) -> None:
     if draft is None or not folder.holds_work_past(manifest, draft):
         folder.clear_journal()
         draft = None
+    release(folder)
     folder.collect(manifest, draft)
 
 

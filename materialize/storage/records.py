@@ -6,6 +6,7 @@ from typing import Annotated
 import msgspec
 
 from materialize.storage.block import Count
+from materialize.text import counted
 
 InputId = int | str
 
@@ -112,3 +113,45 @@ class Part(msgspec.Struct, frozen=True):
 def share_of(items: int, index: int, count: int) -> range:
     """The items of one part, when all are split as evenly as they can be."""
     return range(index * items // count, (index + 1) * items // count)
+
+
+class Change(msgspec.Struct, frozen=True, omit_defaults=True):
+    """One way in which a snapshot differs from the one before."""
+
+    what: str
+    # If it is about inputs: how many, and the first few.
+    count: Count = 0
+    ids: tuple[InputId, ...] = ()
+
+    def __str__(self) -> str:
+        if not self.count:
+            return self.what
+        named = ", ".join([*map(repr, self.ids), *["..."] * (len(self.ids) < self.count)])
+        return f"{counted(self.count, 'input')} {self.what}" + (f": {named}" if self.ids else "")
+
+
+class Origin(msgspec.Struct, frozen=True, omit_defaults=True):
+    """How a snapshot came about. None of it decides a hit."""
+
+    # In ISO 8601. A build from nothing leaves it to the time of the manifest's file, and so gives
+    # the same bytes each time.
+    made: str = ""
+    changes: tuple[Change, ...] = ()
+    commit: str = ""
+    libraries: dict[str, str] = {}
+    # The snapshots of the caches that its source holds.
+    derived_from: tuple[str, ...] = ()
+
+    def naming_only(self, ids: set[InputId]) -> "Origin":
+        changes = (
+            Change(one.what, one.count, tuple(name for name in one.ids if name in ids))
+            for one in self.changes
+        )
+        return msgspec.structs.replace(self, changes=tuple(changes))
+
+
+class LogEntry(msgspec.Struct, frozen=True):
+    snapshot: str
+    key: str
+    samples: Count
+    origin: Origin

@@ -11,6 +11,8 @@ of what it was made from. Releases up to 0.2 wrote neither, and only there a lin
 import contextlib
 import functools
 import hashlib
+import os
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -21,8 +23,9 @@ from numpy.typing import NDArray
 from materialize.errors import CorruptCacheError, UsageError
 from materialize.schema.fields import Schema
 from materialize.storage.block import Block, BlockReader, Span, cut, rows_at
-from materialize.storage.folder import as_folder, refuse_foreign
-from materialize.storage.manifest import Manifest, read_manifest
+from materialize.storage.folder import TAG, as_folder, names_with, refuse_foreign
+from materialize.storage.manifest import MANIFEST, Manifest, read_manifest
+from materialize.storage.records import Change, Inputs, LogEntry, Origin
 from materialize.storage.stores import Store
 from materialize.storage.table import SHAPE
 
@@ -30,6 +33,7 @@ from materialize.storage.table import SHAPE
 _PRIME = 0xF39CC0605CEDC8341082276BF3A2878F
 _SNAPSHOT_DIGITS = 16
 _REMEMBERED_SNAPSHOTS = 200
+_NAMED_INPUTS = 5
 # The audit event by which a build learns that its source uses a cache. Its arguments are "load",
 # "read" or "inputs", and the `StoredCache`s.
 CACHE_USE = "materialize.cache"
@@ -193,7 +197,8 @@ class Held(NamedTuple):
         )
         if has_no_record and old.lineage in new.ancestors:
             return True
-        return bool(new.earlier) and other.snapshot() in new.earlier
+        earlier = {entry.snapshot for entry in new.earlier if entry.key == old.key}
+        return bool(earlier) and other.snapshot() in earlier
 
 
 def same_rows(one: Sequence[Span], other: Sequence[Span]) -> bool:
@@ -209,22 +214,86 @@ def succeeding(old: Manifest | None, new: Manifest, store: Store) -> Manifest:
     """`new` as it is to be published over `old`. The files of both are in `store`."""
     shards = tuple(_with_digests(store, new, shard) for shard in new.shards)
     new = msgspec.structs.replace(new, shards=shards)
-    if old is None or old.key != new.key or new.replaced:
+    if old is None or new.replaced:
         return new
-    # Extending a plain cache needs no record, and so gives the manifest of a single build.
-    is_plain = old.has_digests and not old.inputs and not old.skipped
-    if is_plain and Held.at(store, new).begins_with(Held.at(store, old)):
-        return msgspec.structs.replace(new, earlier=old.earlier)
-    return descended_from(Held.at(store, old), Held.at(store, new))
+    before, after = Held.at(store, old), Held.at(store, new)
+    # Until a plain cache has a history, extending it gives the manifest of a single build.
+    is_plain = old.has_digests and not (old.inputs or old.skipped or old.earlier)
+    is_longer = old.key == new.key and old.count < new.count
+    if is_plain and is_longer and not names_with(TAG, store) and after.begins_with(before):
+        return new
+    return descended_from(before, after)
 
 
 def descended_from(old: Held, new: Held) -> Manifest:
-    """The new manifest, with the old cache as the last in its history."""
-    earlier, snapshot = old.manifest.earlier, old.snapshot()
+    """The new manifest, with the old cache as the last in its log."""
+    earlier, origin, entry = old.manifest.earlier, new.manifest.origin, log_entry(old)
+    is_same = entry is not None and entry.snapshot == new.snapshot()
     # A reader of a released cache goes by this entry too, to tell that it was not made anew.
-    if snapshot and (snapshot != new.snapshot() or not old.manifest.has_digests):
-        earlier = (*earlier, snapshot)[-_REMEMBERED_SNAPSHOTS:]
-    return msgspec.structs.replace(new.manifest, earlier=earlier)
+    if entry and not (is_same and old.manifest.has_digests):
+        earlier = (*earlier, entry)[-_REMEMBERED_SNAPSHOTS:]
+    if is_same and old.manifest.key == new.manifest.key:
+        origin = old.manifest.origin
+    else:
+        made = _as_text(time.time()) if old.manifest.key == new.manifest.key else ""
+        changes = tuple(_changes(old.manifest, new.manifest))
+        origin = msgspec.structs.replace(origin, made=made, changes=changes)
+    return msgspec.structs.replace(new.manifest, earlier=earlier, origin=origin)
+
+
+def log_entry(cache: Held) -> LogEntry | None:
+    """For the cache that a store holds now. None if its snapshot cannot be told."""
+    snapshot, manifest = cache.snapshot(), cache.manifest
+    if snapshot is None or not cache.spans:
+        return None
+    return LogEntry(snapshot, manifest.key, manifest.count, dated(cache.spans[0].store, manifest))
+
+
+def dated(store: Store, manifest: Manifest) -> Origin:
+    """Its origin, with the time of the manifest's file if it states none."""
+    if manifest.origin.made or not store.is_local:
+        return manifest.origin
+    made = _as_text(os.stat(f"{store.url}/{MANIFEST}").st_mtime)
+    return msgspec.structs.replace(manifest.origin, made=made)
+
+
+def _as_text(seconds: float) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
+
+
+def _changes(old: Manifest, new: Manifest) -> Iterator[Change]:
+    if old.key != new.key:
+        names = {**old.ingredients, **new.ingredients}
+        differing = [
+            name for name in names if old.ingredients.get(name) != new.ingredients.get(name)
+        ]
+        yield Change(f"the source changed: {', '.join(differing[:_NAMED_INPUTS])}")
+    if files := [name for name, entry in old.reads.items() if new.reads.get(name, entry) != entry]:
+        yield Change(f"files that it reads changed: {', '.join(files[:_NAMED_INPUTS])}")
+    if old.inputs and new.inputs:
+        yield from _changes_of_inputs(old.inputs, new.inputs)
+    if any(new.input_reads.get(name, entry) != entry for name, entry in old.input_reads.items()):
+        yield Change("files that inputs read changed")
+    if len(old.skipped) != len(new.skipped):
+        yield Change(f"skipped: from {len(old.skipped):,} to {len(new.skipped):,}")
+    if old.count != new.count:
+        yield Change(f"samples: from {old.count:,} to {new.count:,}")
+
+
+def _changes_of_inputs(old: Inputs, new: Inputs) -> Iterator[Change]:
+    before = dict(zip(old.ids, zip(old.values, old.files, strict=True), strict=True))
+    now = dict(zip(new.ids, zip(new.values, new.files, strict=True), strict=True))
+    shared = [name for name in now if name in before]
+    kinds = {
+        "added": [name for name in now if name not in before],
+        "changed": [name for name in shared if before[name] != now[name]],
+        "removed": [name for name in before if name not in now],
+    }
+    for what, ids in kinds.items():
+        if ids:
+            yield Change(what, len(ids), tuple(ids[:_NAMED_INPUTS]))
+    if shared != [name for name in before if name in now]:
+        yield Change("the inputs are in another order")
 
 
 def _with_digests(store: Store, manifest: Manifest, shard: Block) -> Block:

@@ -16,7 +16,13 @@ import numpy as np
 from materialize.errors import CorruptCacheError
 from materialize.storage.block import Block, File
 from materialize.storage.files import checksum, replacing
-from materialize.storage.folder import DAMAGE_NOTE, Folder, as_folder, refuse_foreign
+from materialize.storage.folder import (
+    DAMAGE_NOTE,
+    Folder,
+    as_folder,
+    locked_if_local,
+    refuse_foreign,
+)
 from materialize.storage.manifest import Manifest, read_manifest, readable_manifest
 from materialize.storage.packed import PackedStore, rest_of
 from materialize.storage.packs import (
@@ -38,7 +44,12 @@ _UNPACKED_BYTES = 16 << 20
 
 
 def transfer(
-    manifest: Manifest, source: Store, target: Store, *, trust_listed: bool = False
+    manifest: Manifest,
+    source: Store,
+    target: Store,
+    *,
+    trust_listed: bool = False,
+    is_copy: bool = True,
 ) -> int:
     """Makes `target` hold the cache. Returns the bytes sent; files already there are kept.
 
@@ -46,11 +57,10 @@ def transfer(
     damage was noted there. Many processes can then share one local copy.
     """
     refuse_foreign(target)
-    folder = as_folder(target)
-    with folder.locked(lambda: None) if folder else contextlib.nullcontext():
+    with locked_if_local(target):
         trusted = _listed_files(target) if trust_listed else {}
         sent = send_shards(manifest, source, target, trusted)
-        publish(target, manifest, is_copy=True)
+        publish(target, manifest, is_copy=is_copy)
         # Raises if it arrived damaged.
         read_manifest(target)
     return sent
@@ -168,10 +178,10 @@ def workspace(store: Store, while_waiting: Callable[[], None] = lambda: None) ->
     remove_if_empty(staging)
 
 
-def deliver(manifest: Manifest, folder: Folder, store: Store) -> None:
+def deliver(manifest: Manifest, folder: Folder, store: Store, *, is_copy: bool = False) -> None:
     """Uploads a cache that was published in a staging folder."""
     if folder.url != store.url:
-        transfer(read_manifest(folder) or manifest, folder, store)
+        transfer(read_manifest(folder) or manifest, folder, store, is_copy=is_copy)
 
 
 class _Object(NamedTuple):

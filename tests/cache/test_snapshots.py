@@ -197,6 +197,10 @@ def test_a_view_of_an_input_that_was_cut_short_and_then_fails(path, monkeypatch,
     assert slides_in(view) == "bbbbb"
     monkeypatch.setenv("FAIL", "b=raise")
     assert "b" not in slides_in(make(slides, path, 30, skip_errors=1))
+    assert slides_in(view) == "bbbbb" and list(view.input_ids()) == ["b"] * 5
+    copy(path, path.with_name("elsewhere"))
+    shutil.rmtree(path)
+    path.with_name("elsewhere").rename(path)
     for read in (list, slides_in, lambda view: view.dataset(), lambda view: view.input_ids()):
         with pytest.raises(StaleCacheError):
             read(view)

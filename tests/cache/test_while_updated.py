@@ -31,6 +31,7 @@ def cache(path, monkeypatch):
 def no_locks(monkeypatch):
     """As on a file system that has none, or with the builder on another machine."""
     monkeypatch.setattr(locks.Pin, "__init__", lambda pin, spans: None)
+    monkeypatch.setattr(locks.ReaderMark, "__init__", lambda mark, folder, name: None)
 
 
 def update_at_open(monkeypatch, path, count):
@@ -54,7 +55,7 @@ def test_a_loop_finishes(cache, path):
     assert samples([first, *loop]) == before
 
 
-def test_without_locks_a_loop_is_stale(cache, path, no_locks):
+def test_without_locks_a_loop_is_stale(no_locks, cache, path):
     next(loop := iter(cache))
     run_python("-c", UPDATE, path, *NAMES)
     with pytest.raises(StaleCacheError):
@@ -74,14 +75,14 @@ def test_verify_finishes(cache, path, monkeypatch):
     assert load(path).snapshot != cache.snapshot and "materialize.damaged" not in os.listdir(path)
 
 
-def test_without_locks_verify_is_stale(cache, path, monkeypatch, no_locks):
+def test_without_locks_verify_is_stale(no_locks, cache, path, monkeypatch):
     update_at_open(monkeypatch, path, 50)
     with pytest.raises(StaleCacheError):
         cache.verify()
     assert "materialize.damaged" not in os.listdir(path)
 
 
-def test_a_copy_finishes_with_the_update(cache, path, tmp_path, monkeypatch):
+def test_a_copy_finishes_with_the_update(no_locks, cache, path, tmp_path, monkeypatch):
     update_at_open(monkeypatch, path, 50)
     copy(path, tmp_path / "copy")
     load(tmp_path / "copy").verify()

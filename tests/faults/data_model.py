@@ -42,6 +42,8 @@ from materialize import (
 from materialize.building import drawing
 from materialize.maintenance.convert import convert
 from materialize.maintenance.copy import copy
+from materialize.maintenance.history import compact, delete_tag
+from materialize.storage.places import open_store
 from tests.faults.sweep import CRASHED, Fault, run_with
 
 FORMATS = st.sampled_from(["tf", "hdf5"])
@@ -94,6 +96,7 @@ class CacheAndFiles(RuleBasedStateMachine):
         self.path, self.archive = self.root / "cache", self.root / "archive"
         self.options = {"shard_size": shard_size, "format": format}
         self.ids, self.edits, self.held, self.readers = itertools.count(), [], [], []
+        self.tags, self.names = {}, itertools.count()
         self.was_damaged = self.may_have_needless_skips = False
         for name in SHARED:
             Path(name).write_text("0")
@@ -250,9 +253,48 @@ class CacheAndFiles(RuleBasedStateMachine):
             before = load(self.path).snapshot
             assert convert(self.path, self.path, format).snapshot == before
 
+    @precondition(lambda self: self.is_finished())
+    @rule(at=st.none() | st.integers(0, 20))
+    def tag(self, at):
+        name = f"week {next(self.names)}"
+        with self.unless_damaged():
+            cache = load(self.path)
+            samples = plain(cache)
+            if at is not None:
+                action = functools.partial(cache.tag, name)
+                assert run_with(Fault(self.path, at, "death"), action) != CRASHED
+            cache.tag(name)
+            self.tags[name] = samples
+
+    @precondition(lambda self: self.tags and self.is_finished())
+    @rule(data=st.data())
+    def delete_a_tag(self, data):
+        name = data.draw(st.sampled_from(sorted(self.tags)))
+        delete_tag(open_store(self.path), name)
+        del self.tags[name]
+
+    @precondition(lambda self: self.is_finished())
+    @rule(at=st.none() | st.integers(0, 120))
+    def compact(self, at):
+        action = functools.partial(compact, open_store(self.path))
+        with self.unless_damaged(), contextlib.suppress(UsageError):
+            before = load(self.path).snapshot
+            if at is None:
+                action()
+            else:
+                assert run_with(Fault(self.path, at, "death"), action) != CRASHED
+            assert load(self.path).snapshot == before
+
+    @invariant()
+    def tags_give_their_own_samples(self):
+        for name, samples in self.tags.items():
+            with self.unless_damaged():
+                assert plain(load(self.path, at=name)) == samples
+
     @rule()
     def delete_the_folder(self):
         shutil.rmtree(self.path, ignore_errors=True)
+        self.tags = {}
 
     def unless_damaged(self):
         return contextlib.suppress(*[CorruptCacheError] * self.was_damaged)

@@ -8,13 +8,15 @@ from unittest import mock
 
 import numpy as np
 
-from materialize import SourceError, build, indexed, load, merge
+from materialize import CacheNotFoundError, SourceError, build, indexed, load, merge
 from materialize.building.assembly import merger
 from materialize.building.builder import ensure
 from materialize.building.request import make_request
 from materialize.building.stopping import Stopped
 from materialize.maintenance.convert import convert
 from materialize.maintenance.copy import copy
+from materialize.maintenance.history import compact, delete_tag
+from materialize.storage.places import open_store
 from tests.support.cohort import make as make_cohort
 from tests.support.cohort import table
 from tests.support.helpers import flip
@@ -74,6 +76,21 @@ def half_updated(path, **options):
     cohort(path, "abc", **options)
     with contextlib.suppress(SourceError):
         cohort(path, "xyzabc", failing="z")
+
+
+def with_tags(path, **options):
+    """One tag is on an earlier snapshot, and one on the present one, which has unused rows."""
+    cohort(path, "abc", **options)
+    load(path).tag("first")
+    cohort(path, "xac")
+    load(path).tag("second")
+
+
+def untag(path):
+    with contextlib.suppress(CacheNotFoundError):
+        delete_tag(open_store(path), "first")
+    # It may have been cut short once the tag was gone.
+    compact(open_store(path))
 
 
 def in_parts(folder, **options):
@@ -172,6 +189,21 @@ def scenarios(format, origin):
         ),
         "merge-into-bucket": Scenario(
             before_merge_into_bucket, lambda p: merge(origin.iterdir(), p), has_no_journal=True
+        ),
+        "tag": Scenario(lambda p: cohort(p, "ab", **own), lambda p: load(p).tag("first")),
+        "untag": Scenario(lambda p: with_tags(p, **own), untag),
+        "compact": Scenario(lambda p: with_tags(p, **own), lambda p: compact(open_store(p))),
+        "compact-bucket": Scenario(
+            lambda p: with_tags(new_mirror(p), **own), lambda p: compact(open_store(p))
+        ),
+        "update-tagged": Scenario(
+            lambda p: with_tags(p, **own), lambda p: cohort(p, "cy"), is_update=True
+        ),
+        "rebuild-tagged": Scenario(
+            lambda p: with_tags(p, **own), lambda p: make(p, 4, on_stale="rebuild")
+        ),
+        "copy-tagged": Scenario(
+            lambda p: with_tags(origin, **own), lambda p: copy(origin, p), has_no_journal=True
         ),
         "local-copy": Scenario(outdated_local_copy, lambda p: load(origin, local=p)),
     }

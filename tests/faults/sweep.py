@@ -13,14 +13,18 @@ import shutil
 import sys
 import tempfile
 import threading
+import time
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
 
 import h5py
 
 from materialize import CacheNotFoundError, MaterializeError, load
-from materialize.storage.folder import JOURNAL
-from materialize.storage.manifest import MANIFEST, read_manifest
+from materialize.storage import kept, snapshots
+from materialize.storage.folder import JOURNAL, KEPT, UNTIL
+from materialize.storage.kept import holds_in, read_version
+from materialize.storage.manifest import MANIFEST
 from materialize.storage.packed import PackedStore
 from materialize.storage.packs import PACKS
 from materialize.storage.places import open_store
@@ -116,13 +120,26 @@ def state(path):
         return "damaged"
 
 
+def tagged(path):
+    """Every tag must open whole, whatever state the cache is in."""
+    caches = {hold.tag: load(path, at=hold.tag) for hold in holds_in(open_store(path))}
+    for cache in caches.values():
+        cache.verify()
+    return {tag: plain(list(cache)) for tag, cache in caches.items()}
+
+
 def listed_files(path):
     store = open_store(path)
-    manifest = read_manifest(store)
-    if not isinstance(store, PackedStore):
-        return {MANIFEST, *manifest.files}
-    packs = {f"{PACKS}/{name}" for name in store.listed.pack_names()}
-    return {MANIFEST, *store.listed.object_names(), *packs}
+    holds = holds_in(store) + holds_in(store, UNTIL)
+    names = {hold.file for hold in holds}
+    for file in (MANIFEST, *(KEPT + hold.within for hold in holds)):
+        shown, manifest, _ = read_version(store, file)
+        if isinstance(shown, PackedStore):
+            packs = (f"{PACKS}/{name}" for name in shown.listed.pack_names())
+            names.update([file], shown.listed.object_names(), packs)
+        else:
+            names.update([file], manifest.files)
+    return names
 
 
 def allowed_states(name, scenario, start, clean):
@@ -138,6 +155,7 @@ def allowed_states(name, scenario, start, clean):
 
 def check_rerun(name, scenario, path, clean, where):
     scenario.action(path)
+    assert tagged(path) == tagged(clean), where
     if scenario.is_update:
         assert state(path) == state(clean), where
         assert objects(path).keys() == listed_files(path), where
@@ -159,6 +177,7 @@ def sweep(name, format, stride, seed):
         scenario.prepare(start)
         scenario.action(shutil.copytree(start, clean))
         allowed = allowed_states(name, scenario, start, clean)
+        tags_before, tags_after = tagged(start), tagged(clean)
 
         def trials_from(first, mode):
             trials = 0
@@ -171,6 +190,9 @@ def sweep(name, format, stride, seed):
                 where = f"{name}, {format}, {mode} at operation {at}, with seed {seed}"
                 assert outcome in (REPORTED, DIED), where
                 assert state(path) in allowed, where
+                tags = tagged(path)
+                assert tags_before.keys() & tags_after.keys() <= tags.keys(), where
+                assert tags == {tag: (tags_before | tags_after)[tag] for tag in tags}, where
                 check_rerun(name, scenario, path, clean, where)
                 assert not objects(staging), where
                 trials += 1
@@ -191,5 +213,7 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")
     # Still counted, and still made to fail. What a process has written outlives it regardless.
     os.fsync = lambda descriptor: None
+    # Manifests and holds that state a time are compared byte by byte.
+    snapshots.time = kept.time = SimpleNamespace(**vars(time) | {"time": time.time().__float__})
     shrink_packs(setattr, 500)
     print(sweep(sys.argv[1], sys.argv[2], int(sys.argv[3]), sys.argv[4]))

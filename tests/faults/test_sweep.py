@@ -8,6 +8,7 @@ from tests.support.helpers import ROOT, run_python
 
 # Every so many operations are failed. These have many operations, or start a worker in each trial.
 STRIDES = {"skip": 167, "retry": 211, "update-bucket": 211, "recode-unfinished": 107}
+STRIDES |= {"compact-bucket": 211, "copy-tagged": 107}
 STRIDE = 53
 
 

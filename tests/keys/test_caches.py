@@ -9,6 +9,8 @@ import pytest
 from materialize import StaleCacheError, build, for_each, indexed, load
 from materialize.maintenance.convert import convert
 from materialize.maintenance.copy import copy
+from materialize.maintenance.history import delete_tag
+from materialize.storage.places import open_store
 from tests.support.cohort import Calls, make, slides_in, table
 
 
@@ -73,7 +75,7 @@ def test_ignoring_its_insides_hides_nothing(path, tmp_path, ran):
 
 def test_a_view_that_is_stale_says_so(path, tmp_path, ran):
     view = make(table("ab"), tmp_path / "tiles").select([5])
-    make(table("ac"), tmp_path / "tiles", on_stale="rebuild")
+    make(table("ac"), tmp_path / "tiles", on_stale="rebuild", seed=1)
     with pytest.raises(StaleCacheError, match="replaced since it was opened"):
         second(looping(view), path, version="1")
 
@@ -137,6 +139,25 @@ def test_one_that_the_source_builds_and_one_that_is_gone(path, tmp_path, ran, mo
     shutil.rmtree(place)
     second(building, path, args=(place,))
     assert not ran()
+
+
+def at_tag(place):
+    note()
+    yield from load(place, at="week")
+
+
+def test_one_that_is_opened_at_a_tag_counts_by_that_tag(path, tmp_path, ran):
+    place = tmp_path / "tiles"
+    make(table("ab"), place).tag("week")
+    second(at_tag, path, args=(place,))
+    assert ran()
+    newer = make(table("abc"), place)
+    second(at_tag, path, args=(place,))
+    assert not ran()
+    delete_tag(open_store(place), "week")
+    newer.tag("week")
+    with pytest.raises(StaleCacheError, match="the cache"):
+        second(at_tag, path, args=(place,))
 
 
 def one(_):

@@ -74,7 +74,7 @@ class Checkpoints:
         # Until a new manifest is published, the old one still needs its shards.
         if is_full_window:
             names = {name for shard in self._used_shards for name in shard.files}
-            for name in names - draft.files.keys():
+            for name in self._folder.less_kept(names - draft.files.keys()):
                 self._folder.remove(name)
         self._used_shards = []
 

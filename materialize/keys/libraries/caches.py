@@ -1,7 +1,7 @@
 """A cache that another source reads counts by its samples, wherever and however it is opened.
 
 One that the source holds is in its key. Any other is in the record of what it read, under the name
-of its manifest and a suffix. `materialize.cache` tells the watcher of those by an audit event.
+of its manifest or tag, and a suffix. `materialize.cache` tells the watcher by an audit event.
 """
 
 import functools
@@ -16,13 +16,15 @@ from materialize.keys import parts
 from materialize.keys.code import short_hash
 from materialize.keys.libraries.configs import Setting
 from materialize.keys.project import Reach, Rules, is_cache
-from materialize.storage.manifest import MANIFEST, Manifest, read_manifest
+from materialize.storage.folder import KEPT
+from materialize.storage.kept import read_hold, read_version
+from materialize.storage.manifest import MANIFEST, Manifest
 from materialize.storage.packed import PackedStore
 from materialize.storage.places import open_store
 from materialize.storage.snapshots import Held
 from materialize.storage.stores import LocalStore, Store
 
-SAMPLES, INPUTS = f"/{MANIFEST}#samples", f"/{MANIFEST}#inputs"
+SAMPLES, INPUTS = "#samples", "#inputs"
 # What a `Cache` tells of its inputs, which is no part of its snapshot.
 _OF_INPUTS = {"input_ids", "skipped", "empty_inputs"}
 
@@ -39,6 +41,10 @@ def of_materialize(value: Any, rules: Rules) -> Any:
 def held_places(reach: Reach) -> frozenset[str]:
     """Where the caches lie that are in the key."""
     return frozenset(part.store.url for cache in _held(reach) for part in cache._view.parts)
+
+
+def held_snapshots(reach: Reach) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(cache.snapshot for cache in _held(reach)))
 
 
 def input_settings(rules: Rules, reach: Reach) -> Iterator[Setting]:
@@ -66,11 +72,15 @@ def entry_for(suffix: str, store: Store, manifest: Manifest) -> str:
 
 def entry_now(path: str) -> str | None:
     """For a name in such a record, as a path or URL. None if there is no cache."""
-    place, suffix = path.rsplit("/", 1)
+    place, name = path.rsplit("/", 1)
+    file, _, kind = name.partition("#")
     try:
         store = open_store(place, for_copy=True)
-        manifest = read_manifest(store)
-        return entry_for(f"/{suffix}", store, manifest) if manifest else None
+        if file != MANIFEST:
+            hold = read_hold(store, file)
+            file = KEPT + hold.within if hold else ""
+        version = read_version(store, file) if file else None
+        return entry_for(f"#{kind}", version.store, version.manifest) if version else None
     except (MaterializeError, OSError) as error:
         warn(f"Cannot tell whether {place}, which the source reads, has changed: {error}")
         return None
