@@ -18,6 +18,7 @@ from materialize.building.reports import (
     warn_of_absent_files,
     warn_of_empty_inputs,
     warn_of_skips,
+    warn_of_unseen_reads,
     warn_of_varying_shapes,
 )
 from materialize.building.request import Request
@@ -111,6 +112,7 @@ def _build(request: Request, folder: Folder, work: Work, stop: threading.Event) 
                 cache = tidied(cache, work.finished, folder)
     publish(folder, cache, ends_build=not run.leaves_work())
     warn_of_empty_inputs(cache, folder, run.drawn_inputs if work.finished else None)
+    warn_of_unseen_reads(request.scope, cache)
     if run.suspect:
         with request.running():
             run.suspect.warn_if_unseeded()

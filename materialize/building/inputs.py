@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from materialize.keys.code import short_hash
-from materialize.keys.files import file_digests, files_in, folder_digests
-from materialize.keys.memory import tick_of
+from materialize.keys.files import file_digests, files_in, folder_digests, tick_of
 from materialize.keys.source_key import SourceKey
 from materialize.sources.adapters import parts_of_input
 from materialize.sources.for_each import ForEach, refuse_repeated
@@ -133,29 +132,3 @@ def _was_edited(path: str, then: os.stat_result | None) -> bool:
         then.st_size,
         then.st_mtime_ns,
     )
-
-
-def paths_in(source: ForEach, position: int) -> list[str]:
-    """All of an input that could be a path."""
-    fields = (*parts_of_input(source.inputs[position]), *source.files[position])
-    return [os.fspath(field) for field in fields if isinstance(field, str | os.PathLike)]
-
-
-def names_in(source: ForEach, position: int) -> set[str]:
-    """The names by which an input may refer to a file: its id, and the last part of its paths."""
-    names = {os.path.basename(path) for path in paths_in(source, position)}
-    return names | {f"{source.ids[position]}.*"}
-
-
-def names_for(file: str) -> set[str]:
-    """An input owns a file if `names_in` gives one of these. A change to it remakes only that."""
-    name = os.path.basename(file)
-    return {name, f"{name.partition('.')[0]}.*", f"{name.rpartition('.')[0]}.*"}
-
-
-def own_reads(source: Any, items: Iterable[int], input_reads: dict[str, str]) -> dict[str, str]:
-    """Those of a record's `input_reads` that belong to these inputs."""
-    if not input_reads or not isinstance(source, ForEach):
-        return {}
-    names = {name for item in items for name in names_in(source, item % len(source.inputs))}
-    return {file: entry for file, entry in input_reads.items() if names & names_for(file)}

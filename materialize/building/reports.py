@@ -7,7 +7,9 @@ from materialize.building.planning.survey import describe
 from materialize.building.planning.updates import inputs_made, list_inputs
 from materialize.building.request import Request
 from materialize.errors import warn
+from materialize.keys.scope import ReadScope, accounts_for, unseen_reads
 from materialize.schema.fields import Schema
+from materialize.sources.kinds import Kind, kind_of
 from materialize.storage.manifest import Manifest
 from materialize.storage.records import ABSENT, MOST_READS, Skip
 from materialize.storage.segment import empty_inputs
@@ -23,7 +25,16 @@ def warn_if_reused(request: Request, plan: Hit | Work) -> None:
 def warn_if_short(request: Request, cache: Manifest) -> None:
     if request.n is not None and cache.count < request.n and not cache.part:
         made = counted(cache.count, "sample")
-        warn(f"The source ended after {made}, short of n={request.n:,}.")
+        warn(f"The source ended after {made}, short of n={request.n:,}.{_on_passes(request)}")
+
+
+def _on_passes(request: Request) -> str:
+    if kind_of(request.recipe.source) is not Kind.SEQUENCE:
+        return ""
+    return (
+        " If it augments at random, go through it again by passing "
+        "indexed(lambda i: dataset[i % len(dataset)]) as the source."
+    )
 
 
 def warn_of_varying_shapes(schema: Schema) -> None:
@@ -53,6 +64,11 @@ def warn_of_empty_inputs(cache: Manifest, store: Store, among: Collection[int] |
             "as meant, check the data: some readers give nothing for a file that they cannot read. "
             "cache.empty_inputs and `materialize info` list all such inputs."
         )
+
+
+def warn_of_unseen_reads(scope: ReadScope, cache: Manifest) -> None:
+    if scope.reader and not accounts_for(scope.reader, (*cache.reads, *cache.input_reads)):
+        warn(unseen_reads(scope.reader))
 
 
 def warn_if_record_is_full(manifest: Manifest) -> None:

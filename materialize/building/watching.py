@@ -13,10 +13,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
-from materialize.building.inputs import ListedFiles, names_for, names_in, paths_in
+from materialize.building.inputs import ListedFiles
+from materialize.building.owners import names_for, names_in, owners_in, paths_in
 from materialize.building.process import busy_with
-from materialize.keys.reads import Watcher
-from materialize.keys.scope import ReadScope
+from materialize.errors import warn
+from materialize.keys.reads import Watcher, listening
+from materialize.keys.scope import ReadScope, unseen_reads
 from materialize.schema.samples import Encoded
 from materialize.sources.for_each import ForEach
 from materialize.sources.open_source import OpenSource, prepare_process
@@ -52,12 +54,18 @@ class Reads:
 
     def __init__(self, scope: ReadScope) -> None:
         self._scope, self._process = scope, _process_reads(scope)
-        self._watcher = Watcher(scope)
+        self._closing = contextlib.ExitStack()
+        self._listener = self._closing.enter_context(listening(scope))
+        self._watcher = Watcher(scope, self._listener)
         self._input: tuple[ForEach, int] | None = None
         # Both by item, until it is committed. A timer commits too, from a thread of its own.
         self._records: dict[int, Record] = {}
         self._listed: dict[int, ListedFiles] = {}
         self._lock = threading.Lock()
+        self._has_warned = False
+
+    def close(self) -> None:
+        self._closing.close()
 
     def watching(self) -> contextlib.AbstractContextManager[None]:
         return self._watcher.watching()
@@ -68,9 +76,13 @@ class Reads:
         An input whose draw `is_unseen` counts as having read every file that it names.
         """
         position, scope = item % len(source.inputs), self._scope
-        if is_unseen:
-            scope = replace(scope, presumed=(*scope.presumed, *paths_in(source, position)))
-        self._watcher, self._input = Watcher(scope), (source, position)
+        paths = paths_in(source, position)
+        if is_unseen or scope.has_filled_memo or self._listener.is_deaf:
+            scope = replace(scope, presumed=(*scope.presumed, *paths))
+        # What was heard after the last input's end is still that input's.
+        self.take()
+        self._watcher, self._input = Watcher(scope, self._listener), (source, position)
+        self._watcher.follow(paths)
         record, by_name = Record(), self._process.by_name
         if by_name:
             record.input_reads.update(by_name[n] for n in by_name.keys() & names_in(*self._input))
@@ -83,6 +95,9 @@ class Reads:
         if news := self._watcher.take():
             own = self._own_among(news)
             self._process.unclaimed.add(Record(reads=news, input_reads=own))
+        if self._listener.has_gap and self._scope.reader and not self._has_warned:
+            self._has_warned = True
+            warn(unseen_reads(self._scope.reader))
 
     def claim(self, item: int) -> None:
         """Puts all that was read since the last call in the record of an item."""
@@ -92,7 +107,7 @@ class Reads:
             return
         process.unclaimed = Record()
         for file, entry in news.input_reads.items():
-            process.by_name.update(dict.fromkeys(names_for(file), (file, entry)))
+            process.by_name.update(dict.fromkeys(set().union(*names_for(file)), (file, entry)))
         room = _REPEATED_READS - len(process.first)
         with self._lock:
             self._records.setdefault(item, Record()).add(news)
@@ -118,13 +133,13 @@ class Reads:
         if self._input is None:
             return {}
         source, position = self._input
-        names = names_in(source, position)
         listed = tuple(_as_folder(path) for path in source.files[position])
         own = {}
         for name in list(news):
-            if _as_folder(self._scope.path_of(name)).startswith(listed):
+            path, is_certain = self._scope.path_of(name), name not in self._watcher.doubtful
+            if _as_folder(path).startswith(listed):
                 del news[name]
-            elif not names.isdisjoint(names_for(name)):
+            elif owners_in(source).is_own(path, name, position, is_certain):
                 own[name] = news.pop(name)
         return own
 
@@ -139,10 +154,13 @@ class Copy:
     def __init__(self, recipe: Recipe, scope: ReadScope, *, prepares: bool) -> None:
         """One that `prepares` first runs the user's `worker_setup`."""
         self.scope, self.reads = scope, Reads(scope)
-        with self.reads.watching():
-            if prepares:
-                prepare_process(recipe)
-            self.source = OpenSource(recipe)
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(self.reads.close)
+            with self.reads.watching():
+                if prepares:
+                    prepare_process(recipe)
+                self.source = OpenSource(recipe)
+            on_failure.pop_all()
         self.reads.take()
 
     def __enter__(self: _Copy) -> _Copy:
@@ -153,6 +171,7 @@ class Copy:
 
     def close(self) -> None:
         self.source.close()
+        self.reads.close()
 
     def samples(self, item: int) -> list[Encoded]:
         """Draws an item whole."""

@@ -5,6 +5,6 @@
   `members` what of it counts, and `code` hashes one function.
 - `hasher` hashes a value. `values`, `objects` and `libraries/` say what counts of each kind, in the
   terms of `parts`. `places` are the paths to those parts, in messages and in `ignore=`.
-- `files` and `memory` hash files. `reads` watches which the source opens, `scope` says which of
-  those are data, and `read_record` compares them later.
+- `files` hashes files. `reads` watches which the source opens, with `native` for those that Python
+  does not see, and `scope` says which of them are data.
 """

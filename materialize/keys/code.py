@@ -61,6 +61,7 @@ class CodeFacts(NamedTuple):
     # The attributes that it reads, and every piece of text in it that could be a name.
     attributes: frozenset[str]
     words: frozenset[str]
+    phrases: frozenset[str]
     # The members that it takes from modules, by `from module import member`.
     imported_names: frozenset[str]
     # For these four, see the functions of the same names.
@@ -98,9 +99,9 @@ def facts_of(code: CodeType, in_magic: bool = False) -> CodeFacts:
     instructions = (op for inner in codes for op in dis.get_instructions(inner))
     ops = [op for op in instructions if op.opname != "EXTENDED_ARG"]
     global_names = {op.argval for op in ops if op.opname in _GLOBAL_LOADS}
-    constants = (constant for inner in codes for constant in inner.co_consts)
-    texts = _texts_in_magics(code.co_name) if in_magic else _texts_of_file(code.co_filename)
-    tree = next(filter(None, (_find(code, text) for text in texts)), None)
+    texts = set(_texts(constant for inner in codes for constant in inner.co_consts))
+    sources = _texts_in_magics(code.co_name) if in_magic else _texts_of_file(code.co_filename)
+    tree = next(filter(None, (_find(code, text) for text in sources)), None)
     text = repr(_behaviour(code)) if tree is None else _dump(tree, _HEADER_FIELDS)
     return CodeFacts(
         digest=short_hash(text),
@@ -108,7 +109,8 @@ def facts_of(code: CodeType, in_magic: bool = False) -> CodeFacts:
         imports=sorted(set(_imports(ops))),
         names=frozenset(name for inner in codes for name in inner.co_names),
         attributes=frozenset(_attributes_read(ops)),
-        words=frozenset(_words(constants)),
+        words=frozenset(text for text in texts if " " not in text),
+        phrases=frozenset(text for text in texts if " " in text and "/" in text),
         imported_names=frozenset(op.argval for op in ops if op.opname == "IMPORT_FROM"),
         passed_on=frozenset(_passed_on(ops)),
         write_only={} if tree is None else _write_only(tree),
@@ -124,11 +126,11 @@ def _imports(ops: list[dis.Instruction]) -> Iterator[Import]:
             yield Import(level=ops[index - 2].argval, module=op.argval)
 
 
-def _words(constants: Iterable[Any]) -> Iterator[str]:
+def _texts(constants: Iterable[Any]) -> Iterator[str]:
     for constant in constants:
         if isinstance(constant, tuple | frozenset):
-            yield from _words(constant)
-        elif isinstance(constant, str) and constant and " " not in constant:
+            yield from _texts(constant)
+        elif isinstance(constant, str) and constant:
             yield constant
 
 

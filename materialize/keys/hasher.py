@@ -89,7 +89,6 @@ class Exemptions:
 _NUMBERS = frozenset({type(None), bool, int, float, complex, type(...)})
 _WIDEST_DECIMAL = 2**128
 _UNREADABLE_CACHE = (CacheNotFoundError, CorruptCacheError, StaleCacheError)
-_MOST_TEXTS = 256
 # The libraries whose objects hold only what the user put there, under the user's names.
 _HOLD_SETTINGS = sys.stdlib_module_names | {
     "absl", "addict", "box", "easydict", "ml_collections", "mmengine", "munch", "omegaconf",
@@ -120,8 +119,7 @@ class Hasher:
         if kind in _NUMBERS:
             return hex(value) if kind is int and abs(value) > _WIDEST_DECIMAL else repr(value)
         if kind is str:
-            if len(self._reach.texts) < _MOST_TEXTS:
-                self._reach.texts.add(value)
+            self._reach.note_text(value, is_named=place.steps is not None)
             return short_hash("text " + self._rules.project.portable(value))
         if kind is bytes:
             return short_hash(b"bytes " + value)

@@ -22,6 +22,7 @@ _FRAMEWORKS = {
 } | sys.stdlib_module_names  # fmt: skip
 _CACHE_MODULE = "materialize.cache.cache"
 _ROOT_MARKS = (".git", "pyproject.toml", "setup.py", "setup.cfg")
+_MOST_TEXTS, _MOST_NAMED_TEXTS, _MOST_FOLDERS = 256, 1024, 1024
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
 
@@ -210,9 +211,23 @@ class Reach:
     modules: set[str] = field(default_factory=set)
     # The first pieces of text among its values, and whether a `functools.cache` holds anything.
     texts: set[str] = field(default_factory=set)
+    # The folders in its other texts, and the text in its code that has both a space and a slash.
+    folders: set[str] = field(default_factory=set)
+    phrases: set[str] = field(default_factory=set)
+    # The libraries whose classes and native functions it holds. Unlike mentions, they seed nothing.
+    packages: set[str] = field(default_factory=set)
     has_filled_cache: bool = False
     # Each object that was hashed, by id, with its digest. Holding it keeps the id its own.
     seen: dict[int, tuple[Any, str]] = field(default_factory=dict)
+
+    def note_text(self, text: str, is_named: bool) -> None:
+        """One that `is_named` lies in an attribute or a short list, and not in a long one."""
+        if len(self.texts) < (_MOST_NAMED_TEXTS if is_named else _MOST_TEXTS):
+            self.texts.add(text)
+        elif "/" in text and len(self.folders) < 2 * _MOST_FOLDERS:
+            folder = text.rpartition("/")[0]
+            is_crowded = len(self.folders) >= _MOST_FOLDERS and folder not in self.folders
+            self.folders.add(os.path.dirname(folder) if is_crowded else folder)
 
     @property
     def is_reflective(self) -> bool:

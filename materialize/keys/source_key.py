@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import inspect
+import itertools
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from pathlib import Path
@@ -14,10 +15,9 @@ from materialize.keys.hasher import Comparison, Exemptions
 from materialize.keys.inputs import value_digests
 from materialize.keys.key import Change, Key, Snapshot, changes_between, snapshot_of
 from materialize.keys.libraries import caches, is_unseeded
-from materialize.keys.memos import files_behind_memos
 from materialize.keys.places import parse_ignore, spelling, unmatched_error
 from materialize.keys.project import Project, Rules, is_cache
-from materialize.keys.scope import ReadScope
+from materialize.keys.scope import ReadScope, accounts_for, has_filled_memo, reader_named
 from materialize.keys.walker import CHECK, Walker
 from materialize.sources.adapters import history_of
 from materialize.sources.for_each import ForEach
@@ -71,19 +71,23 @@ class SourceKey:
             start=start,
         )
         self.recipe = dataclasses.replace(recipe, unseeded=_unseeded_places(recipe, walker.rules))
-        self.scope = self._read_scope(walker, place)
         self.derived_from = caches.held_snapshots(reach)
+        self.scope = self._read_scope(walker, place, depends_on)
         self._options = _option_ingredients(self.recipe, version) | file_ingredients(depends_on)
         self._options.update(more or {})
         key, self._snapshot = self._key_of(walker, found)
         self.key = dataclasses.replace(key, origin=self)
 
-    def _read_scope(self, walker: Walker, place: str) -> ReadScope:
-        roots = self._project.roots
-        presumed = files_behind_memos(walker.reach, walker.ingredients, self._walked, roots[0])
-        scope = ReadScope.of(roots, left_out=filter(None, [place, *self._ignore.paths]))
-        held = caches.held_places(walker.reach)
-        return dataclasses.replace(scope, presumed=tuple(presumed), held_caches=held)
+    def _read_scope(self, walker: Walker, place: str, depends_on: Sequence[Path]) -> ReadScope:
+        reach, source = walker.reach, self.recipe.source
+        scope = ReadScope.of(self._project.roots, filter(None, [place, *self._ignore.paths]))
+        scope = scope.led_by(reach, has_filled_memo(reach, walker.ingredients, self._walked))
+        reader = reader_named(reach)
+        per_input = source.files if isinstance(source, ForEach) else ()
+        listed = itertools.chain(map(str, depends_on), self._ignore.paths, *per_input[:100])
+        if self._version is not None or accounts_for(reader, listed):
+            reader = ""
+        return dataclasses.replace(scope, reader=reader, held_caches=caches.held_places(reach))
 
     def value_digests(self, values: Iterable[Any]) -> list[str]:
         """One hash for each value, the same in another process or checkout."""

@@ -190,6 +190,9 @@ class _Definitions:
         """Adds a definition's ingredients and returns its name. None for any other value."""
         if isinstance(value, types.ModuleType):
             return self.modules.follow(value, None, place)
+        if inspect.isclass(value) or inspect.isbuiltin(value):
+            # OpenCV's functions name no module.
+            self._reach.packages.add(str(value.__module__ or "cv2").partition(".")[0])
         if inspect.isclass(value):
             return (
                 self._class(value, place) if self._project.defines(value) else library_name(value)
@@ -232,6 +235,7 @@ class _Definitions:
         self._reach.names.update(facts.names)
         self._reach.passed_on.update(facts.passed_on)
         self._reach.calls.update(facts.calls)
+        self._reach.phrases.update(facts.phrases)
         self._reach.words.update(facts.words)
         self._reach.attributes.update(facts.attributes)
         self._reach.imported_names.update(facts.imported_names)

@@ -16,6 +16,8 @@ MOST_READS = 300_000
 ABSENT = "-"
 OWN_OUTPUT = "written by the source"
 UNSTEADY = "changed during the build"
+# Follows the hash of samples of a large file (see keys.files).
+SAMPLED = "~"
 
 
 class Inputs(msgspec.Struct, frozen=True):
@@ -73,6 +75,14 @@ def unsteady(hashes: str) -> str:
     return ",".join(UNSTEADY for _ in hashes.split(","))
 
 
+def agree(entry: str, other: str) -> bool:
+    """Whether two entries can be of one content. A large file may have been hashed both ways."""
+    if entry == other or (SAMPLED in entry) == (SAMPLED in other):
+        return entry == other
+    sampled, whole = (entry, other) if SAMPLED in entry else (other, entry)
+    return whole not in (UNSTEADY, OWN_OUTPUT) and sampled.partition(SAMPLED)[2] in ("", whole)
+
+
 def add_reads(reads: dict[str, str], news: Mapping[str, str]) -> None:
     """Leaves out the files for which there is no room."""
     for name, entry in news.items():
@@ -80,7 +90,10 @@ def add_reads(reads: dict[str, str], news: Mapping[str, str]) -> None:
         if earlier is None:
             if len(reads) < MOST_READS:
                 reads[name] = entry
-        elif earlier != entry:
+        elif agree(earlier, entry):
+            # The hash of the whole file is the stricter of the two.
+            reads[name] = entry if SAMPLED in earlier else earlier
+        else:
             reads[name] = OWN_OUTPUT if OWN_OUTPUT in (earlier, entry) else UNSTEADY
 
 
@@ -89,7 +102,7 @@ def conflicts(reads: Mapping[str, str], others: Mapping[str, str]) -> list[str]:
     return [
         name
         for name in sorted(reads.keys() & others.keys())
-        if reads[name] != others[name] and OWN_OUTPUT not in (reads[name], others[name])
+        if not agree(reads[name], others[name]) and OWN_OUTPUT not in (reads[name], others[name])
     ]
 
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from materialize import UsageError
-from materialize.keys import files, memory
+from materialize.keys import files
 from materialize.keys.files import file_digests, file_ingredients
 
 
@@ -16,7 +16,7 @@ def sha(data):
 
 def settled(path, data):
     path.write_bytes(data)
-    time.sleep(2 * memory.FINE_TICK_NS / 1e9)
+    time.sleep(2 * files.FINE_TICK_NS / 1e9)
     return path
 
 
@@ -57,7 +57,7 @@ def test_a_rewrite_is_seen_though_size_and_time_are_put_back(tmp_path):
 
 def test_a_rewrite_within_one_tick_of_the_clock_is_seen(tmp_path, monkeypatch):
     slide = tmp_path / "slide"
-    monkeypatch.setattr(memory, "stamp_of", lambda status: "the same tick")
+    monkeypatch.setattr(files, "stamp_of", lambda status: "the same tick")
     monkeypatch.setattr(time, "time_ns", lambda: slide.stat().st_ctime_ns + 1000)
     for data in (b"one", b"two"):
         slide.write_bytes(data)
@@ -92,9 +92,9 @@ def test_callers_share_the_memory_at_once(tmp_path, opened):
 
 
 def test_the_oldest_entries_are_forgotten(monkeypatch):
-    monkeypatch.setattr(memory, "_MOST_ENTRIES", 2)
-    memory.remember([memory.Entry(name, "stamp", "digest") for name in (b"a", b"b", b"c")])
-    assert {name for name, _ in memory.recall([b"a", b"b", b"c"])} == {b"b", b"c"}
+    monkeypatch.setattr(files, "_MOST_ENTRIES", 2)
+    files.remember([files.Entry(name, "stamp", "digest") for name in (b"a", b"b", b"c")])
+    assert {name for name, _ in files.recall([b"a", b"b", b"c"])} == {b"b", b"c"}
 
 
 def test_a_long_list_is_one_look_up_until_a_file_changes(tmp_path, monkeypatch, opened):

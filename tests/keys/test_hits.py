@@ -11,7 +11,7 @@ import pytest
 from absl import flags
 
 from materialize import build, indexed
-from materialize.keys import memory
+from materialize.keys import files
 from materialize.keys.hasher import Hasher
 from materialize.keys.libraries.arrays import ArrayBytes
 from tests.keys.support import cell, changes, key, key_of, reading, since
@@ -165,7 +165,7 @@ def test_a_mapped_array_is_read_once_and_counts_by_content(tmp_path, monkeypatch
     shutil.move(tmp_path / "new.npy", file)
     assert key_with(mapped) == key_with(values)
     assert key_with(np.load(file, mmap_mode="r")) == key_with(values + 1)
-    assert memory.location().exists()
+    assert files.location().exists()
 
 
 @pytest.mark.parametrize("is_shuffled", [False, True])

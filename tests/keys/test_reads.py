@@ -16,8 +16,7 @@ import pytest
 from PIL import Image
 
 from materialize import StaleCacheError, build
-from materialize.keys.read_record import changed_files
-from materialize.keys.reads import Watcher
+from materialize.keys.reads import Watcher, changed_files
 from materialize.keys.scope import ReadScope
 from materialize.storage import records
 from materialize.storage.records import add_reads

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from materialize.building.request import Request
 from materialize.errors import CorruptCacheError, StaleCacheError
-from materialize.keys.read_record import changed_files
+from materialize.keys.reads import changed_files
 from materialize.keys.scope import ReadScope
 from materialize.schema.codecs import lossy_ingredients
 from materialize.storage.folder import DAMAGE_NOTE, as_folder

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from materialize.building.inputs import names_for, names_in
+from materialize.building.owners import owners_in
 from materialize.building.planning.survey import Stored
 from materialize.building.request import Request
 from materialize.limits import MAX_SAMPLES
@@ -40,6 +40,7 @@ class Update:
     removed: tuple[InputId, ...] = ()
     # Those that are as they were, except for the content of a file.
     with_changed_files: tuple[InputId, ...] = ()
+    changed_files: tuple[str, ...] = ()
     column_changes: tuple[str, ...] = ()
     # The inputs that are asked for, with the stored hash for each file that is absent here.
     inputs: Inputs | None = None
@@ -65,7 +66,8 @@ class Update:
             if ids
         ]
         if self.with_changed_files:
-            lines.insert(0, f"a file of {list_inputs(self.with_changed_files)} changed")
+            named = f": {', '.join(self.changed_files)}" if self.changed_files else ""
+            lines.insert(0, f"a file of {list_inputs(self.with_changed_files)} changed{named}")
         lines += self.column_changes
         if self.is_needed and not lines:
             return ["the order or the list of inputs changed"]
@@ -106,7 +108,7 @@ def compare(request: Request, stored: Stored) -> Update:
     if not rewritten and (wanted.values, wanted.files) == (held.values, held.files):
         return Update(inputs=wanted)
 
-    now_at = _unchanged_inputs(held, wanted, rewritten)
+    now_at = _unchanged_inputs(held, wanted, set(rewritten))
     files = list(wanted.files)
     for old, new in now_at.items():
         files[new] = held.files[old]
@@ -127,12 +129,14 @@ def compare(request: Request, stored: Stored) -> Update:
             changed.append(name)
         else:
             removed.append(name)
+    changed_files = list(dict.fromkeys(rewritten.values()))[:_NAMED_INPUTS]
     return Update(
         moves,
         new=_new_inputs(held, wanted, kept=set(now_at.values())),
         changed=tuple(changed),
         removed=tuple(removed),
         with_changed_files=tuple(with_changed_files),
+        changed_files=tuple(file.removeprefix("./") for file in changed_files),
         column_changes=_column_changes(held.columns, wanted.columns) if changed or removed else (),
         inputs=inputs,
     )
@@ -178,12 +182,12 @@ def without(moves: Iterable[Move], items: Iterable[int]) -> tuple[Move, ...]:
     return tuple(move for move in kept if move.first < move.stop)
 
 
-def _owners_of(request: Request, files: Iterable[str]) -> set[int]:
-    names = {name for file in files for name in names_for(file)}
+def _owners_of(request: Request, files: Sequence[str]) -> dict[int, str]:
+    """One of these files for each input that has any, by its position."""
     source = request.recipe.source
-    if not names or not isinstance(source, ForEach):
-        return set()
-    return {at for at in range(len(source.inputs)) if not names.isdisjoint(names_in(source, at))}
+    if not files or not isinstance(source, ForEach):
+        return {}
+    return {at: file for file in files for at in owners_in(source).of(file, request.scope)}
 
 
 def _same_files(wanted: str, held: str) -> bool:
