@@ -1,7 +1,8 @@
 """`Cache`, which users hold: a finished cache, or a view of one or several."""
 
+import itertools
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -9,6 +10,7 @@ import humanfriendly
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from materialize.cache.added import AllFields, OnDisk, Source, end_to_end, from_array, from_table
 from materialize.cache.stored import (
     Skipped,
     StoredCache,
@@ -16,14 +18,15 @@ from materialize.cache.stored import (
     note_damage,
     stored_bytes,
 )
-from materialize.cache.view import View, ViewReader, join
+from materialize.cache.view import View, ViewReader, join, rows_in_a_step
 from materialize.errors import CorruptCacheError, MaterializeError, UsageError
-from materialize.limits import as_index
+from materialize.limits import as_index, whole_number
 from materialize.reading.arrays import (
     ArrayReader,
     comparable_samples,
     fields_named,
     refuse_as_label,
+    unstacked,
 )
 from materialize.sampling.indices import (
     Indices,
@@ -34,9 +37,10 @@ from materialize.sampling.indices import (
 from materialize.sampling.options import Fields, PadTo, PadValue, Shuffle, read_options
 from materialize.sampling.splits import Split
 from materialize.schema.fields import Schema
+from materialize.schema.tree import Path as FieldPath
 from materialize.storage.manifest import Manifest
 from materialize.storage.segment import empty_inputs
-from materialize.storage.snapshots import CACHE_USE
+from materialize.storage.snapshots import CACHE_USE, Hashes
 from materialize.storage.stores import LocalStore, Store
 from materialize.storage.verify import any_damage
 from materialize.text import counted
@@ -46,6 +50,8 @@ if TYPE_CHECKING:
 
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+# A field's name, or an array with an entry for each sample.
+Labels = str | int | ArrayLike
 _THUMBNAILS = 8
 
 
@@ -68,17 +74,18 @@ class Cache:
 
     def __init__(self, store: Store, manifest: Manifest, count: int | None = None) -> None:
         count = manifest.count if count is None else min(count, manifest.count)
-        self._show(View((StoredCache.opened(store, manifest, count),)))
+        self._show(View((StoredCache.opened(store, manifest, count),)), {})
         sys.audit(CACHE_USE, "load", self._view.parts)
 
     @classmethod
-    def _of(cls, view: View) -> "Cache":
+    def _of(cls, view: View, added: Mapping[FieldPath, Source]) -> "Cache":
         cache = cls.__new__(cls)
-        cache._show(view)
+        cache._show(view, added)
         return cache
 
-    def _show(self, view: View) -> None:
+    def _show(self, view: View, added: Mapping[FieldPath, Source]) -> None:
         self._reader = ViewReader(view)
+        self._fields = AllFields({(): OnDisk(self._reader), **added})
         self._count = view.count
 
     @property
@@ -87,7 +94,7 @@ class Cache:
 
     @property
     def _schema(self) -> Schema:
-        return self._reader.arrays.schema
+        return self._fields.schema
 
     @property
     def _manifest(self) -> Manifest:
@@ -110,7 +117,7 @@ class Cache:
 
         It is equal for equal samples, whatever the folder, format, shards, exact codecs or history.
         """
-        return self._reader.snapshot
+        return self._fields.snapshot
 
     @property
     def element_spec(self) -> Any:
@@ -133,25 +140,44 @@ class Cache:
             )
         if not -self._count <= number < self._count:
             raise IndexError(f"There is no sample {number} in a cache of {self._count}.")
+        if self._fields.added:
+            return self._samples([number])[0]
         selected = self._reader.view.selected
         position = number % self._count if selected is None else int(selected[number])
         return self._reader.read(ArrayReader.sample, position, samples=1)
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         """The samples of one batch. PyTorch's `DataLoader` calls this."""
-        self._reader.hold()
+        for reader in self._fields.readers:
+            reader.hold()
         return self._samples(indices)
 
     def _samples(self, indices: ArrayLike | slice) -> list[Any]:
-        positions = self._positions(indices)
-        return self._reader.read(ArrayReader.samples, positions, samples=len(positions))
+        checked, schema = checked_indices(indices, self._count), self._schema
+        arrays = self._stacked(checked, range(len(schema.fields)))
+        return list(unstacked(schema.tree, iter(arrays), len(checked)))
 
-    def _positions(self, indices: ArrayLike | slice) -> Indices:
-        return self._view.positions_of(checked_indices(indices, self._count))
+    def _stacked(self, indices: Indices, fields: Sequence[int]) -> list[NDArray[Any]]:
+        return self._fields.stacked(indices, fields)
+
+    def _hashes(self, fields: Sequence[int]) -> Hashes:
+        return self._fields.hashes(fields)
 
     def __iter__(self) -> Iterator[Any]:
-        samples = iter(self._reader)
-        return comparable_samples(self._schema, samples)
+        if not self._fields.added:
+            return comparable_samples(self._schema, iter(self._reader))
+        # A view of its own, so that it lets go of the files when the iteration ends.
+        view = self._picked(np.arange(self._count), self._view)
+        for reader in view._fields.readers:
+            reader.reopen()
+        step = rows_in_a_step(sum(one.sample_bytes() for one in view._fields.sources.values()))
+        steps = (range(self._count)[start : start + step] for start in range(0, self._count, step))
+        return itertools.chain.from_iterable(map(view.__getitems__, steps))
+
+    def _picked(self, indices: Indices, view: View) -> "Cache":
+        """`view` has the samples at `indices`, and gets their added fields."""
+        added = self._fields.added.items()
+        return self._of(view, {path: source.select(indices) for path, source in added})
 
     @untraced
     def gather(self, indices: ArrayLike | slice) -> Any:
@@ -165,9 +191,8 @@ class Cache:
             windows = cache.gather(starts[:, None] + np.arange(16))
         """
         grid = _as_grid(indices)
-        positions = self._positions(indices if grid is None else grid.ravel())
-        fields = range(len(self._schema.fields))
-        arrays = self._reader.read(ArrayReader.stacked, positions, fields, samples=len(positions))
+        checked = checked_indices(indices if grid is None else grid.ravel(), self._count)
+        arrays = self._stacked(checked, range(len(self._schema.fields)))
         if grid is not None:
             arrays = [array.reshape(*grid.shape, *array.shape[1:]) for array in arrays]
         return self._schema.tree.pack(arrays)
@@ -181,7 +206,7 @@ class Cache:
             labels = cache.column("label")
         """
         tree, numbers = fields_named(self._schema, field)
-        return tree.pack(self._reader.read(ArrayReader.stacked, self._view.positions(), numbers))
+        return tree.pack(self._fields.stacked(np.arange(self._count), numbers, is_a_look=True))
 
     def input_ids(self) -> NDArray[Any]:
         """For a `for_each` cache, the id of each sample's input: int64, or else `str` objects.
@@ -207,9 +232,12 @@ class Cache:
         parts = self._distinct_parts()
         return [name for part in parts for name in empty_inputs(part.manifest, part.store)]
 
-    def _labels(self, option: str, field: str | int) -> Any:
-        refuse_as_label(self._schema, field, option)
-        return self.column(field)
+    def _labels(self, option: str, given: Labels | None) -> Any:
+        """The field of that name, or else what was given."""
+        if not isinstance(given, str | int):
+            return given
+        refuse_as_label(self._schema, given, option)
+        return self.column(given)
 
     @untraced
     def select(self, indices: ArrayLike | slice) -> "Cache":
@@ -219,27 +247,101 @@ class Cache:
 
             clean = cache.select(cache.column("slide") != "S-017")
         """
-        return self._of(self._view.select(checked_selection(indices, self._count)))
+        checked = checked_selection(indices, self._count)
+        return self._picked(checked, self._view.select(checked))
+
+    @untraced
+    def join(self, table: Any, on: str | int) -> "Cache":
+        """A view whose samples also have the other columns of their input's row in `table`.
+
+        `on` is its column of input ids. An input with no row, or with two, is an error.
+
+            labelled = tiles.join(slides[["slide_id", "patient", "label"]], on="slide_id")
+        """
+        columns = from_table(table, on, self.input_ids())
+        for name in columns:
+            self._fields.check_new(name, "column", "Rename the column, or leave it out.")
+        added = {(name,): source for name, source in columns.items()}
+        return self._of(self._view, {**self._fields.added, **added})
+
+    @untraced
+    def with_fields(self, /, **fields: "ArrayLike | Cache") -> "Cache":
+        """A view with more fields: arrays with a row for each sample, or caches with a sample.
+
+        scored = tiles.with_fields(score=scores, weight=np.ones(len(tiles)))
+        """
+        added = dict(self._fields.added)
+        for name, given in fields.items():
+            self._fields.check_new(name, "new field", "Give it another name.")
+            if isinstance(given, Cache):
+                self._check_lines_up(name, given)
+                sources = given._fields.sources.items()
+                added.update({(name, *path): source for path, source in sources})
+            else:
+                added[name,] = from_array(name, given, self._count)
+        return self._of(self._view, added)
+
+    def _check_lines_up(self, name: str, other: "Cache") -> None:
+        problem = None
+        if len(other) != len(self):
+            problem = f"it has {counted(len(other), 'sample')}, and this has {len(self):,}"
+        elif all(part.manifest.inputs for part in (*self._view.parts, *other._view.parts)):
+            ours, theirs = self.input_ids().astype(object), other.input_ids().astype(object)
+            for at in np.flatnonzero(ours != theirs)[:1]:
+                problem = f"its sample {at} is of input {theirs[at]!r}, and not of {ours[at]!r}"
+        if problem:
+            raise UsageError(
+                f"The cache for field {name!r}, at {other.path}, does not line up with this one: "
+                f"{problem}. Build it again from these samples, or add it before you select."
+            )
 
     @untraced
     def split(
-        self, fractions: Sequence[float], *, by: str | int | ArrayLike | None = None, seed: int = 0
+        self,
+        fractions: Sequence[float],
+        *,
+        by: Labels | None = None,
+        stratify: Labels | None = None,
+        seed: int = 0,
     ) -> list["Cache"]:
         """Disjoint views that cover the cache, one for each fraction, each in the cache's order.
 
         Samples that share the field `by`, or an entry of that array, stay together. A group's
-        side does not depend on the other groups, so it holds when the cache grows.
+        side does not depend on the other groups, so it holds when the cache grows. That is given
+        up with `stratify`, whose classes are shared out as evenly as the groups allow.
 
             train, validation = cache.split([0.8, 0.2], by="patient")
         """
         split = Split(fractions, seed, self._view.splits)
-        if by is None:
-            sides = split.of_samples(self._count)
-        elif isinstance(by, str | int):
-            sides = split.of_groups(self._labels("by", by), self._count)
+        groups, classes = self._labels("by", by), self._labels("stratify", stratify)
+        if classes is not None:
+            sides = split.evenly(groups, classes, self._count, "Side")
+        elif groups is not None:
+            sides = split.of_groups(groups, self._count)
         else:
-            sides = split.of_groups(by, self._count)
-        return [self._of(self._view.split_off(indices)) for indices in sides]
+            sides = split.of_samples(self._count)
+        return [self._side(indices) for indices in sides]
+
+    @untraced
+    def folds(
+        self, k: int, *, by: Labels | None = None, stratify: Labels | None = None, seed: int = 0
+    ) -> list[tuple["Cache", "Cache"]]:
+        """`k` pairs of views for cross-validation, in which each sample is validated once.
+
+        The groups of `by` stay together, and the classes of `stratify` are spread evenly.
+
+            for train, validation in cache.folds(5, by="patient", stratify="label"):
+                ...
+        """
+        k = whole_number("k", k, 2, max(self._count, 2))
+        split = Split([1 / k] * k, seed, self._view.splits)
+        groups, classes = self._labels("by", by), self._labels("stratify", stratify)
+        sides = split.evenly(groups, classes, self._count, "Fold")
+        everything = np.arange(self._count)
+        return [(self._side(np.delete(everything, side)), self._side(side)) for side in sides]
+
+    def _side(self, indices: Indices) -> "Cache":
+        return self._picked(indices, self._view.split_off(indices))
 
     @untraced
     def dataset(
@@ -273,8 +375,11 @@ class Cache:
         balanced = None
         if options.balance is not None:
             balanced = balancing_weights(self._labels("balance", options.balance))
-        view = self._view
-        return serve(self._schema, view.spans(), options, selected=view.selected, weights=balanced)
+        added = [source.for_graph(path) for path, source in self._fields.added.items()]
+        schema, view = self._reader.arrays.schema, self._view
+        return serve(
+            schema, view.spans(), options, selected=view.selected, weights=balanced, added=added
+        )
 
     def tag(self, name: str) -> None:
         """Keeps this snapshot under `name`, through updates, rebuilds and `prune`.
@@ -298,7 +403,8 @@ class Cache:
         A view checks the whole of each cache that it was made from.
         """
         problems = []
-        for part in {(one.store.url, id(one.manifest)): one for one in self._view.parts}.values():
+        parts = (part for reader in self._fields.readers for part in reader.view.parts)
+        for part in {(one.store.url, id(one.manifest)): one for one in parts}.values():
             cache, damage = part.inspected(any_damage)
             if damage:
                 problems.append(str(note_damage(cache.store, damage)))
@@ -320,7 +426,7 @@ class Cache:
     def __str__(self) -> str:
         view, manifest = self._view, self._manifest
         samples = f"{counted(self._count, 'sample')} ({self._schema})"
-        if view.selected is not None or len(view.parts) > 1:
+        if view.selected is not None or len(view.parts) > 1 or self._fields.added:
             places = ", ".join(part.store.url for part in self._distinct_parts())
             return f"<Cache of {samples}: a view of {places}>"
         size = humanfriendly.format_size(stored_bytes(manifest))
@@ -363,7 +469,8 @@ def concat(caches: Iterable[Cache]) -> Cache:
             raise UsageError(
                 f"concat takes caches, got a {type(cache).__name__}. Open a path with load() first."
             )
-        views.append(cache._view)
+        views.append(cache)
     if not views:
         raise UsageError("concat was given no caches. Give it at least one.")
-    return Cache._of(join(views))
+    added = end_to_end([one._fields for one in views], [len(one) for one in views])
+    return Cache._of(join([one._view for one in views]), added)

@@ -74,7 +74,7 @@ def _load_at(path: PathLike, local: PathLike | None, at: str) -> Cache:
         cache = replace(StoredCache.opened(folder, manifest, count), named_by="")
         _update(folder, store, manifest)
         cache = replace(cache, mark=reader_mark(folder, manifest))
-    return Cache._of(View((cache.reopened(),)))
+    return Cache._of(View((cache.reopened(),)), {})
 
 
 class _Note(msgspec.Struct):

@@ -72,12 +72,10 @@ class View:
     def reopened(self) -> "View":
         return replace(self, parts=tuple(part.reopened() for part in self.parts))
 
-    def snapshot(self) -> str:
-        schema = self.schema()
+    def digest(self) -> Digest:
         if self.selected is not None:
-            return digest_at(schema, self.spans(), self.selected).snapshot(schema)
-        digests = (part.digest() for part in self.parts)
-        return functools.reduce(Digest.followed_by, digests).snapshot(schema)
+            return digest_at(self.schema(), self.spans(), self.selected)
+        return functools.reduce(Digest.followed_by, (part.digest() for part in self.parts))
 
     def per_sample(self, values_of: Callable[[StoredCache], NDArray[Any]]) -> NDArray[Any]:
         """Carries an array through the view. `values_of(part)` has an entry for each sample."""
@@ -202,10 +200,6 @@ class ViewReader:
     def _has_moved_from(self, arrays: ArrayReader) -> bool:
         return self.reopen().spans != arrays.spans
 
-    @functools.cached_property
-    def snapshot(self) -> str:
-        return self.read(lambda _: self.view.snapshot())
-
     def __iter__(self) -> Iterator[Any]:
         self.reopen()
         return self._all_samples() if self.view.selected is None else self._selected_samples()
@@ -228,10 +222,14 @@ class ViewReader:
         reader = ViewReader(self.view)
         positions = self.view.positions()
         size = reader.read(lambda arrays: decoded_sample_bytes(arrays.schema, arrays.spans))
-        step = min(_STEP_BYTES // size + 1, _STEP_ROWS)
+        step = rows_in_a_step(size)
         for start in range(0, len(positions), step):
             reader.hold()
             yield from reader.read(ArrayReader.samples, positions[start : start + step])
+
+
+def rows_in_a_step(sample_bytes: int) -> int:
+    return min(_STEP_BYTES // sample_bytes + 1, _STEP_ROWS)
 
 
 def _in_turn(schema: Schema, spans: list[Span]) -> Iterator[Any]:

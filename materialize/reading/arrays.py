@@ -59,7 +59,7 @@ class ArrayReader:
     def samples(self, positions: Numbers) -> list[Any]:
         """Each sample on its own. The values of a field are rows of one array."""
         arrays = self.stacked(positions, range(len(self.schema.fields)))
-        return list(_unstacked(self.schema.tree, iter(arrays), len(positions)))
+        return list(unstacked(self.schema.tree, iter(arrays), len(positions)))
 
     def stacked(self, positions: Numbers, fields: Sequence[int]) -> list[NDArray[Any]]:
         """One array for each of `fields`. No other field is read."""
@@ -71,7 +71,7 @@ class ArrayReader:
                     for field, array in zip(fields, arrays, strict=True):
                         self._fill(reader, rows, field, array, places)
         kinds = (self.schema.fields[field] for field in fields)
-        return list(map(_comparable, kinds, arrays))
+        return list(map(comparable, kinds, arrays))
 
     def _empty(self, field: int, count: int) -> NDArray[Any]:
         """Room for `count` values. Where their shape varies, each is an array of its own."""
@@ -117,11 +117,11 @@ def _are_worth_mapping(spans: list[Span]) -> bool:
     return all(span.store.is_local for span in spans) and are_worth_mapping(sizes.values())
 
 
-def _unstacked(tree: Tree, fields: Iterator[NDArray[Any]], count: int) -> Iterator[Any]:
+def unstacked(tree: Tree, fields: Iterator[NDArray[Any]], count: int) -> Iterator[Any]:
     """Nests each sample's values. It walks the tree once, where `Tree.pack` would for each."""
     if tree.kind == "field":
         return iter(next(fields))
-    children = [_unstacked(child, fields, count) for child in tree.children]
+    children = [unstacked(child, fields, count) for child in tree.children]
     items = zip(*children, strict=False) if children else itertools.repeat((), count)
     if tree.kind == "tuple":
         return items
@@ -183,7 +183,7 @@ class TextArray(np.ndarray[Any, Any]):
         return self.size > 0 and isinstance(self.flat[0], bytes)
 
 
-def _comparable(field: Field, values: NDArray[Any]) -> NDArray[Any]:
+def comparable(field: Field, values: NDArray[Any]) -> NDArray[Any]:
     """The stacked values of a field, as a `TextArray` if they are text."""
     if field.dtype != "string":
         return values

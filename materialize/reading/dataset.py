@@ -6,7 +6,7 @@ It warns of choices that make reading slow, and of a resume that may not be what
 import dataclasses
 import os
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import humanfriendly
@@ -16,18 +16,19 @@ from tensorflow.python.util._pywrap_util_port import IsMklEnabled
 
 from materialize.errors import UsageError, warn
 from materialize.reading import embedded
+from materialize.reading.added import AddedReader
 from materialize.reading.codecs import check_supported
 from materialize.reading.elements import elements_of, single_samples, weigh_padding
-from materialize.reading.fields import ServedFields
+from materialize.reading.fields import Added, ServedFields
 from materialize.reading.hosts import Note, attach_note, choose_seed, guard_keras, iteration_seeds
 from materialize.reading.mapped import MappedReader
 from materialize.reading.ranges import NEEDS_A_LOCAL_COPY, RangeReader
-from materialize.reading.rows import served_bytes, stored_bytes_of
+from materialize.reading.rows import RowGroups, served_bytes, stored_bytes_of
 from materialize.reading.stages import fast_flat_map
 from materialize.sampling.indices import Positions, Weights, checked_view, checked_weights
 from materialize.sampling.options import Epochs, ReadOptions, start_within_a_step
 from materialize.sampling.order import Order
-from materialize.schema.fields import Schema
+from materialize.schema.fields import Schema, grafted
 from materialize.storage.access import memory_bytes
 from materialize.storage.block import Span
 from materialize.storage.locks import Pin
@@ -48,6 +49,7 @@ def serve(
     *,
     selected: Positions | None = None,
     weights: Weights | None = None,
+    added: Sequence[Added] = (),
 ) -> tf.data.Dataset:
     """Serves the samples of `spans`, or those at the positions `selected` among them.
 
@@ -60,20 +62,28 @@ def serve(
     if weights is not None:
         # Draws are random, so each iteration needs a seed of its own.
         options = dataclasses.replace(options, shuffle=True)
-    fields, epochs = ServedFields(schema, options), Epochs(options, count)
+    whole = grafted({(): schema, **{one.path: one.schema for one in added}})
+    fields, epochs = ServedFields(whole, options), Epochs(options, count)
     check_supported(served.field for served in fields.served)
-    reader = _reader(fields, spans, view, weights, epochs)
+    own = fields.within((), schema)
+    added = [one for one in added if fields.within(one.path, one.schema).served]
+    own.added_bytes = sum(one.sample_bytes + 1 for one in added)
+    reader = _reader(own, spans, view, weights, epochs)
     advise_on_allocator(options, fields)
     _advise_on_start(epochs, in_stretches=options.in_blocks or isinstance(reader, RangeReader))
-    if isinstance(reader, MappedReader) and weights is None:
-        _advise_on_shuffle(options, fields, spans, count)
+    mapped = reader.spans if isinstance(reader, MappedReader) else []
+    if mapped and weights is None:
+        _advise_on_shuffle(options, own, spans, count)
+    row_groups: Callable[[tf.Tensor], RowGroups] = reader.row_groups
+    if added:
+        beside = AddedReader(fields, reader, own, added, epochs)
+        row_groups, mapped = beside.row_groups, [*mapped, *beside.spans]
 
     def iteration(seed: tf.Tensor) -> tf.data.Dataset:
-        elements = elements_of(fields, reader.row_groups(seed), options)
+        elements = elements_of(fields, row_groups(seed), options)
         return weigh_padding(elements, epochs) if options.pad_batches else elements
 
-    pin = Pin(reader.spans) if isinstance(reader, MappedReader) else None
-    return dataset_of(iteration, fields, options, epochs.length, pin)
+    return dataset_of(iteration, fields, options, epochs.length, Pin(mapped) if mapped else None)
 
 
 def dataset_of(

@@ -1,7 +1,7 @@
 """Puts the served samples in the graph itself, laid out as one block, for `in_memory=True`."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import humanfriendly
 import numpy as np
@@ -9,12 +9,12 @@ import tensorflow as tf
 
 from materialize.errors import UsageError
 from materialize.reading.fields import ServedField, ServedFields
-from materialize.reading.mapped import exact_row_groups, group_rows
+from materialize.reading.mapped import exact_row_groups, group_rows, samples_of_groups
 from materialize.reading.rows import (
+    Fetcher,
     FileLayout,
     OpenBlock,
     OpenFile,
-    Raw,
     RowGroups,
     file_layouts,
     take_rows,
@@ -40,7 +40,7 @@ class EmbeddedReader:
         `order` must give positions among those samples.
         """
         self._fields, self._order = fields, order
-        sample_bytes = decoded_sample_bytes(fields.schema, spans)
+        sample_bytes = decoded_sample_bytes(fields.schema, spans) + fields.added_bytes
         self._group_rows = group_rows(order.epochs.options, sample_bytes)
         wanted = self._wanted_rows(spans, kept)
         table = np.concatenate([rows.table for _, rows in wanted])
@@ -53,10 +53,13 @@ class EmbeddedReader:
         self._block = OpenBlock([_constant(*pair) for pair in pairs], salt=0, table_row=0)
 
     def row_groups(self, seed: tf.Tensor) -> RowGroups:
-        def fetch(positions: tf.Tensor) -> Raw:
-            return take_rows(self._fields, [self._block], None, positions)
+        return exact_row_groups(self._order, seed, self.fetcher(), self._group_rows)
 
-        return exact_row_groups(self._order, seed, fetch, self._group_rows)
+    def samples(self) -> Callable[[tf.Tensor], tf.data.Dataset]:
+        return samples_of_groups(self._order, self._group_rows)
+
+    def fetcher(self) -> Fetcher:
+        return Fetcher(lambda positions, _: take_rows(self._fields, [self._block], None, positions))
 
     def _wanted_rows(self, spans: list[Span], kept: Positions | None) -> list[tuple[Span, Rows]]:
         """Reads only tables, so that too many samples are refused before any is read."""
@@ -66,7 +69,8 @@ class EmbeddedReader:
             total += rows.table.nbytes + int(rows.table[:, size_columns].sum())
             if total > GRAPH_BYTES:
                 raise UsageError(
-                    "in_memory=True puts the samples in the graph, and they pass its limit of "
+                    "in_memory=True, or with_fields of a remote cache, puts samples in the graph, "
+                    "and these pass its limit of "
                     f"{humanfriendly.format_size(GRAPH_BYTES)}. Serve fewer samples or "
                     "fields=, or put the cache where the worker can read it."
                 )

@@ -1,23 +1,39 @@
 """Which fields a dataset serves, in what structure, and padded to what shape."""
 
+import copy
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from materialize.errors import UsageError
 from materialize.limits import whole_number
+from materialize.sampling.indices import Indices
 from materialize.sampling.options import PadValue, ReadOptions
 from materialize.schema.fields import Field, Schema
 from materialize.schema.samples import Spec
 from materialize.schema.tree import Key, Part, Path, Tree, Unstorable, field_name
+from materialize.storage.block import Span
 from materialize.storage.table import Columns
 
 
 class Padding(NamedTuple):
     shape: tuple[int, ...]
     value: Any
+
+
+class Added(NamedTuple):
+    """Fields that `join` or `with_fields` put at `path` in each sample: stored, or in memory."""
+
+    path: Path
+    schema: Schema
+    # For each of the view's samples, its row in the spans or the values. None stands for its own.
+    rows: Indices | None
+    sample_bytes: int
+    spans: list[Span] = []  # noqa: RUF012
+    values: NDArray[Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -57,12 +73,28 @@ class ServedFields:
         else:
             self.tree, paths = _choose(schema.tree, options.fields)
         paddings = _paddings(schema, paths, options.pad_to, options.pad_value)
-        self.served = []
+        self.served: list[ServedField] = []
         for path in paths:
             index = all_paths.index(path)
             columns, field = self.columns.of[index], schema.fields[index]
             name, padding = field_name(path), paddings.get(path)
             self.served.append(ServedField(name, index, columns, field, padding))
+        # Where each of them stands in an element's raw rows.
+        self.places = list(range(len(paths)))
+        # About how much other readers fetch for each sample.
+        self.added_bytes = 0
+
+    def within(self, prefix: Path, schema: Schema) -> "ServedFields":
+        """Those that one reader fetches: the fields of `schema`, at `prefix` in a sample."""
+        own = copy.copy(self)
+        own.schema, own.columns, own.served, own.places = schema, Columns(schema), [], []
+        indices = {(*prefix, *path): at for at, path in enumerate(schema.tree.paths())}
+        paths = self.schema.tree.paths()
+        for place, served in enumerate(self.served):
+            if (index := indices.get(paths[served.index])) is not None:
+                own.served.append(replace(served, index=index, columns=own.columns.of[index]))
+                own.places.append(place)
+        return own
 
 
 def _is_plain(field: Field) -> bool:

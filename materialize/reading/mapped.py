@@ -11,6 +11,7 @@ import tensorflow as tf
 from materialize.reading.fields import ServedField, ServedFields
 from materialize.reading.file_ops import map_file, map_shards
 from materialize.reading.rows import (
+    Fetcher,
     OpenBlock,
     OpenFile,
     Raw,
@@ -68,7 +69,7 @@ class MappedReader:
         self._ends = ends[used]
         # A position among all the spans, plus its span's shift, is its row in the block.
         self._shifts = np.array([span.high for span in used_spans]) - self._ends
-        decoded_bytes = decoded_sample_bytes(fields.schema, spans)
+        decoded_bytes = decoded_sample_bytes(fields.schema, spans) + fields.added_bytes
         self._group_rows = group_rows(order.epochs.options, decoded_bytes, len(self.spans))
         self._many = None
         shards, stored_bytes = len(self.spans), served_bytes(fields, self.spans)
@@ -80,27 +81,32 @@ class MappedReader:
         """Files are mapped once for the iteration, so it finishes even if they are replaced."""
         if self._many and self._many.has_large_fields:
             return self._large_row_groups(self._many, seed)
+        return exact_row_groups(self._order, seed, self.fetcher(), self._group_rows)
+
+    def samples(self) -> Callable[[tf.Tensor], tf.data.Dataset]:
+        return samples_of_groups(self._order, self._group_rows)
+
+    def fetcher(self) -> Fetcher:
         if self._many:
-            return self._small_row_groups(self._many, seed)
+            return self._fetcher_of_many(self._many)
         blocks = [self._map(span) for span in self.spans]
 
-        def fetch(positions: tf.Tensor) -> Raw:
+        def fetch(positions: tf.Tensor, _: None) -> Raw:
             if len(self._ends) == 1:
                 return take_rows(self._fields, blocks, None, positions + self._shifts[0])
             which, rows = self._located(positions)
             return take_rows(self._fields, blocks, which if len(blocks) > 1 else None, rows)
 
-        return exact_row_groups(self._order, seed, fetch, self._group_rows)
+        return Fetcher(fetch)
 
-    def _small_row_groups(self, many: ManyShards, seed: tf.Tensor) -> RowGroups:
+    def _fetcher_of_many(self, many: ManyShards) -> Fetcher:
         rows_in_bundle = bundle_rows(self._group_rows, len(self.spans))
 
         def fetch(positions: tf.Tensor, mapped: tf.Tensor) -> Raw:
-            return many.take_small(mapped, *self._located(positions), rows_in_bundle).raw
+            small = many.take_small(mapped, *self._located(positions), rows_in_bundle)
+            return many.take_large(mapped, small) if many.has_large_fields else small.raw
 
-        groups = exact_row_groups(self._order, seed, fetch, self._group_rows)
-        with_files = tf.data.Dataset.zip(groups.dataset, many.map_files().repeat())
-        return groups._replace(dataset=with_files)
+        return Fetcher(fetch, many.map_files())
 
     def _large_row_groups(self, many: ManyShards, seed: tf.Tensor) -> RowGroups:
         """Takes the small parts of many groups at once, and then the large fields of each."""
@@ -147,11 +153,20 @@ def group_rows(options: ReadOptions, sample_bytes: int, shards: int = 1) -> int:
 
 
 def exact_row_groups(
-    order: Order, seed: tf.Tensor, fetch: Callable[..., Raw], rows_in_group: int
+    order: Order, seed: tf.Tensor, fetcher: Fetcher, rows_in_group: int
 ) -> RowGroups:
-    """All the epochs of one iteration, for a reader that can `fetch` any positions."""
+    """All the epochs of one iteration, for a reader that can fetch any positions."""
+    groups = _positions(order, seed, rows_in_group)
+    if fetcher.files is not None:
+        groups = tf.data.Dataset.zip(groups, fetcher.files.repeat())
     are_batches = rows_in_group == order.epochs.options.batch_size
-    return RowGroups(_positions(order, seed, rows_in_group), fetch, are_batches)
+    return RowGroups(groups, lambda at, files=None: fetcher.fetch(at, files), are_batches)
+
+
+def samples_of_groups(order: Order, rows_in_group: int) -> Callable[[tf.Tensor], tf.data.Dataset]:
+    """Gives, for an iteration's seed, the view's indices of the samples in each of those groups."""
+    in_view = order.in_view()
+    return lambda seed: _positions(in_view, seed, rows_in_group)
 
 
 def _positions(order: Order, seed: tf.Tensor, rows_in_group: int) -> tf.data.Dataset:

@@ -1,5 +1,6 @@
 """Fetches rows that cannot be mapped, such as those in a bucket, in large sequential ranges."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -40,28 +41,47 @@ _RANGES_AT_ONCE = 3
 _PACK_BYTES_AT_ONCE = 64 << 20
 _MOST_PACKS_AT_ONCE = 24
 
+_Fetch = Callable[[Ranges, Callable[[Ranges], tf.Tensor]], tf.data.Dataset]
+
 
 class RangeReader:
     def __init__(
         self, fields: ServedFields, spans: list[Span], view: Positions | None, epochs: Epochs
     ) -> None:
-        self._epochs = epochs
+        self._epochs, self._has_added = epochs, bool(fields.added_bytes)
         size = sample_bytes(spans)
         spans = spans if view is None else _spans_of_view(spans, view)
-        self._rows_at_once = epochs.options.batch_size or _GATHERED_BYTES // size + 1
+        self._rows_at_once = (
+            epochs.options.batch_size or _GATHERED_BYTES // (size + fields.added_bytes) + 1
+        )
         step = even_step(epochs.count, RANGE_BYTES // size)
         self._source = _RangeSource(fields, spans, step, bool(epochs.options.shuffle))
+        self._firsts = np.cumsum([0, *(span.rows for span in spans)])
         mixed = self._source.ranges_to_mix(epochs.options.batch_size)
         self._order = RangeOrder(epochs, self._source.cuts, mixed)
 
     def row_groups(self, seed: tf.Tensor) -> RowGroups:
-        groups = chain_epochs(self._epochs, seed, self._read_epoch)
+        groups = self._groups(self._source.fetch, seed)
         return RowGroups(groups, are_batches=self._epochs.options.batch_size is not None)
 
-    def _read_epoch(self, seed: tf.Tensor, skipped: tf.Tensor) -> tf.data.Dataset:
+    def samples(self) -> Callable[[tf.Tensor], tf.data.Dataset]:
+        """Gives, for an iteration's seed, the view's indices of the samples in each group."""
+
+        def fetch(ranges: Ranges, order_of: Callable[[Ranges], tf.Tensor]) -> tf.data.Dataset:
+            def indices(part: Ranges) -> tuple[tf.Tensor]:
+                return (tf.gather(self._firsts, part.span) + part.first_row + order_of(part),)
+
+            return fast_map(tf.data.Dataset.from_tensor_slices(ranges), indices)
+
+        return lambda seed: fast_map(self._groups(fetch, seed), lambda indices: indices)
+
+    def _groups(self, fetch: _Fetch, seed: tf.Tensor) -> tf.data.Dataset:
+        return chain_epochs(self._epochs, seed, functools.partial(self._read_epoch, fetch))
+
+    def _read_epoch(self, fetch: _Fetch, seed: tf.Tensor, skipped: tf.Tensor) -> tf.data.Dataset:
         ranges, group_size = self._order.groups(seed, skipped)
         if self._epochs.options.shuffle:
-            fetched = self._source.fetch(ranges, lambda part: self._order.within(part, seed))
+            fetched = fetch(ranges, lambda part: self._order.within(part, seed))
             # A window holds its ranges as they are, so a row is copied only into its batch.
             groups = fetched.window(group_size).prefetch(1)
             rows = fast_flat_map(groups, lambda *group: _in_turns(group, group_size))
@@ -69,19 +89,20 @@ class RangeReader:
             left_to_skip = tf.reduce_sum(skipped - ranges.place[:1])
             rows = rows.skip(left_to_skip).batch(self._rows_at_once)
         else:
-            rows = self._source.fetch(
+            rows = fetch(
                 ranges, lambda part: self._order.within(part, seed)[_rows_before(part, skipped) :]
             )
         if self._epochs.padding:
-            rows = rows.concatenate(self._padding())
-        batch_size = self._epochs.options.batch_size
-        return rows.rebatch(batch_size) if batch_size else rows
+            rows = rows.concatenate(self._padding(fetch))
+        # A whole range would be too many rows of a large added field.
+        is_cut = self._epochs.options.batch_size or self._has_added
+        return rows.rebatch(self._rows_at_once) if is_cut else rows
 
-    def _padding(self) -> tf.data.Dataset:
+    def _padding(self, fetch: _Fetch) -> tf.data.Dataset:
         """The first sample, as often as it takes to fill the last batch."""
         zero, one = tf.zeros([1], tf.int64), tf.ones([1], tf.int64)
         first_sample = Ranges(span=zero, first_row=zero, rows=one, place=zero)
-        return self._source.fetch(first_sample, lambda _: tf.zeros(self._epochs.padding, tf.int64))
+        return fetch(first_sample, lambda _: tf.zeros(self._epochs.padding, tf.int64))
 
 
 def _rows_before(part: Ranges, place: tf.Tensor) -> tf.Tensor:

@@ -31,6 +31,13 @@ class RowGroups(NamedTuple):
     are_batches: bool = False
 
 
+class Fetcher(NamedTuple):
+    """Gives any raw rows: `fetch(positions, the one element of files, or None)`."""
+
+    fetch: Callable[[tf.Tensor, Any], Raw]
+    files: tf.data.Dataset | None = None
+
+
 def require(condition: tf.Tensor, *message: Any) -> Any:
     """Ops made inside this context run only if `condition` holds."""
     # tf.debugging.Assert would add a conditional, which costs more than it saves here.

@@ -9,6 +9,7 @@ the batch size (except in blocks, which are mixed more widely for a larger batch
 A cache that is still changing has no epochs, but rounds of distinct samples, drawn evenly.
 """
 
+import copy
 from collections.abc import Callable
 
 import numpy as np
@@ -94,13 +95,25 @@ class Order:
     ) -> None:
         """`sample_bytes` is about how large a sample is on the disk."""
         self.epochs, self._sample_bytes = epochs, sample_bytes
+        self._unsorted_view: Positions | None = None
         if view is not None and epochs.options.in_blocks:
             # A run must be of samples that are neighbours in the files.
+            self._unsorted_view = view
             view = np.sort(view)
         # How much its tables add to the graph.
         self.graph_bytes = 0
-        self._stored_position = tf.identity if view is None else self._view_lookup(view)
+        self.stored_position: Lookup = tf.identity if view is None else self._view_lookup(view)
         self._thresholds = None if weights is None else self._table(_thresholds(weights))
+
+    def in_view(self) -> "Order":
+        """The same order, giving each sample's index in the view in place of its position."""
+        order = copy.copy(self)
+        order.stored_position = tf.identity
+        if self._unsorted_view is not None:
+            order.stored_position = order._view_lookup(
+                np.argsort(self._unsorted_view, kind="stable")
+            )
+        return order
 
     def of_epoch(self, seed: tf.Tensor) -> Lookup:
         """Returns the map from this host's places, 0 up to `epochs.rows`, to stored samples."""
@@ -116,7 +129,7 @@ class Order:
             if self.epochs.padding:
                 # Padding repeats real samples, so that no model meets values it cannot handle.
                 places %= count
-            return self._stored_position(choose(places))
+            return self.stored_position(choose(places))
 
         return lookup
 

@@ -2,6 +2,8 @@
 
 Each group, or each sample, gets a point from 0 up to 1, and the fractions cut that line into
 sides. A point never depends on what else is in the cache, so nothing changes sides as it grows.
+Only an even split, for `stratify=` and `folds`, looks at all the groups together.
+
 Users' validation sets rest on these draws: they must stay the same in every release.
 """
 
@@ -15,9 +17,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from materialize.errors import UsageError
+from materialize.errors import UsageError, warn
 from materialize.limits import whole_number
 from materialize.sampling.indices import Indices
+from materialize.sampling.sharing import Sharing
 
 _Points = NDArray[np.float64]
 
@@ -27,6 +30,7 @@ _LONGEST_EXACT_RUN = 100
 _USUAL_RUN = 20
 _GOLDEN_RATIO = 0.6180339887498949
 _STEP_RUNS = 1 << 16
+_NAMED = 5
 
 
 class Split:
@@ -40,7 +44,7 @@ class Split:
 
     def of_groups(self, groups: Any, count: int) -> list[Indices]:
         """The indices on each side, given the group of each sample."""
-        names, group_numbers = _distinct(_checked_groups(groups, count))
+        names, group_numbers = _distinct(_checked_groups(groups, count, "by"), "by")
         points = np.array([self._hash(name) for name in names], np.uint64) / 2.0**64
         sides = self._sides_of(points)[group_numbers]
         return self._members(sides, len(names), "group")
@@ -58,6 +62,47 @@ class Split:
             runs = np.arange(first, min(first + _STEP_RUNS, run_count))
             sides.append(self._sides_of(self._points_in(runs, length)))
         return self._members(np.concatenate(sides)[:count], count, "sample")
+
+    def evenly(self, groups: Any, classes: Any, count: int, noun: str) -> list[Indices]:
+        """The indices on each side, with each class as near to the fractions as can be.
+
+        Either of `groups` and `classes` may be None. A warning calls a side by `noun`.
+        """
+        names, of_class = [b""], np.zeros(count, np.int64)
+        if classes is not None:
+            names, of_class = self._in_random_order(classes, count, "stratify")
+        if groups is None:
+            units, unit, sides = count, "sample", self._dealt(of_class)
+        else:
+            group_names, of_group = self._in_random_order(groups, count, "by")
+            units, unit = len(group_names), "group"
+            sides = Sharing(of_group, of_class, self._fractions).sides(self._noise)[of_group]
+        members = self._members(sides, units, unit)
+        _warn_of_lacking_classes(members, of_class, names, noun, unit)
+        return members
+
+    def _in_random_order(self, values: Any, count: int, option: str) -> tuple[list[bytes], Indices]:
+        """As `_distinct`, in an order that the seed decides, and not the cache's own."""
+        names, numbers_of_samples = _distinct(_checked_groups(values, count, option), option)
+        order = np.argsort(np.array([*map(self._hash, names)], np.uint64), kind="stable")
+        return [names[at] for at in order], np.argsort(order)[numbers_of_samples]
+
+    def _noise(self, count: int, attempt: int) -> _Points:
+        start = np.uint64(self._hash(b"attempt %d" % attempt))
+        return _scrambled(np.arange(count, dtype=np.uint64) + start) / 2.0**64
+
+    def _dealt(self, of_class: Indices) -> NDArray[Any]:
+        """Deals the samples out class after class, each side's at even intervals."""
+        count = len(of_class)
+        ends = np.rint(np.cumsum(self._fractions) * count).astype(np.int64)
+        sizes = np.diff(ends, prepend=0)
+        turns = np.concatenate([(np.arange(size) + 0.5) / max(size, 1) for size in sizes])
+        dealt = np.repeat(np.arange(len(sizes)), sizes)[np.argsort(turns, kind="stable")]
+        for hand in np.split(dealt, np.bincount(of_class).cumsum()[:-1]):
+            _give_each_side_one(hand, len(sizes))
+        sides = np.empty(count, np.int64)
+        sides[np.lexsort((self._noise(count, 0), of_class))] = dealt
+        return sides
 
     def _run_length(self) -> int:
         """The shortest run that the fractions divide exactly, such as 5 for [0.8, 0.2]."""
@@ -102,6 +147,32 @@ class Split:
         return members
 
 
+def _give_each_side_one(hand: Indices, sides: int) -> None:
+    """`hand` has the side of each sample of a class. A small side may have had no turn."""
+    if len(hand) >= sides:
+        for side in np.flatnonzero(np.bincount(hand, minlength=sides) == 0):
+            hand[(hand == np.bincount(hand).argmax()).argmax()] = side
+
+
+def _warn_of_lacking_classes(
+    members: list[Indices], of_class: Indices, names: list[bytes], noun: str, unit: str
+) -> None:
+    lines = []
+    for side, indices in enumerate(members):
+        lacking = np.flatnonzero(np.bincount(of_class[indices], minlength=len(names)) == 0)
+        if len(lacking):
+            texts = sorted(
+                names[at].replace(b"\0", b",").decode(errors="replace") for at in lacking
+            )
+            more = f" and {len(texts) - _NAMED:,} more" if len(texts) > _NAMED else ""
+            lines.append(f"{noun} {side} has no sample of class {', '.join(texts[:_NAMED])}{more}.")
+    if lines:
+        warn(
+            f"{' '.join(lines[:_NAMED])} Too few {unit}s have those classes to go round. "
+            "Make fewer or larger sides, or merge rare classes."
+        )
+
+
 def _scrambled(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """SplitMix64. NumPy's own generators do not promise the same numbers in every version."""
     values = values * np.uint64(0x9E3779B97F4A7C15)
@@ -125,7 +196,7 @@ def _checked_fractions(fractions: Any) -> NDArray[np.float64]:
     return shares
 
 
-def _checked_groups(groups: Any, count: int) -> NDArray[Any]:
+def _checked_groups(groups: Any, count: int, option: str) -> NDArray[Any]:
     try:
         array = np.asarray(groups)
     except (TypeError, ValueError):
@@ -133,8 +204,8 @@ def _checked_groups(groups: Any, count: int) -> NDArray[Any]:
     if array.ndim not in (1, 2) or len(array) != count:
         got = f"an array of shape {array.shape}" if array.ndim else f"a {type(groups).__name__}"
         raise UsageError(
-            f"by must be a field's name, or an array with one entry for each of the {count:,} "
-            f"samples, got {got}."
+            f"{option} must be a field's name, or an array with one entry for each of the "
+            f"{count:,} samples, got {got}."
         )
     if isinstance(groups, Sequence):
         # Each on its own. NumPy finds one type for all, so a "new" would turn 7.0 into "7.0".
@@ -146,20 +217,20 @@ def _plain(values: NDArray[Any]) -> Any:
     return (values.astype(str) if values.dtype.kind == "M" else values).tolist()
 
 
-def _distinct(groups: NDArray[Any]) -> tuple[list[bytes], Indices]:
+def _distinct(groups: NDArray[Any], option: str) -> tuple[list[bytes], Indices]:
     """The name of each group, and the number of each sample's group."""
     if groups.ndim == 1 and groups.dtype.kind in "biuf":
         values, numbers_of_samples = np.unique(groups, return_inverse=True)
-        return [_name(value) for value in values.tolist()], numbers_of_samples
+        return [_name(value, option) for value in values.tolist()], numbers_of_samples
     # Sorting text is far slower than hashing it.
     numbers_by_name: dict[bytes, int] = {}
-    names = map(_name, _plain(groups))
+    names = (_name(value, option) for value in _plain(groups))
     found = (numbers_by_name.setdefault(name, len(numbers_by_name)) for name in names)
     numbers_of_samples = np.fromiter(found, np.int64, len(groups))
     return list(numbers_by_name), numbers_of_samples
 
 
-def _name(value: Any) -> bytes:
+def _name(value: Any, option: str) -> bytes:
     """A group is the same whatever type holds it: 7, 7.0, "7" and b"7" are one patient."""
     if isinstance(value, bytes):
         return value
@@ -168,12 +239,12 @@ def _name(value: Any) -> bytes:
         with contextlib.suppress(UnicodeEncodeError):
             return str(value).encode("utf-8", "surrogateescape")
     if isinstance(value, list | tuple):
-        return b"\0".join(map(_name, value))
+        return b"\0".join(_name(part, option) for part in value)
     if isinstance(value, numbers.Integral | np.bool_):
         return b"%d" % int(value)
     if isinstance(value, numbers.Real):
         number = float(value)
         return b"%d" % int(number) if number.is_integer() else repr(number).encode()
     raise UsageError(
-        f"by must hold numbers or text, got {value!r}. Give every sample the name of its group."
+        f"{option} must hold numbers or text, got {value!r}. Give every sample a name there."
     )

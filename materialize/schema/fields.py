@@ -11,7 +11,7 @@ import numpy as np
 from materialize.errors import UsageError
 from materialize.limits import MAX_FIELDS, MAX_RANK, MAX_SAMPLE_BYTES
 from materialize.schema.codecs import BLANK, codec_named, levels_of
-from materialize.schema.tree import Tree, Unstorable, different_fields
+from materialize.schema.tree import Path, Tree, Unstorable, different_fields
 
 # Each dtype's number in TensorFlow's types.proto.
 DTYPES = {
@@ -198,6 +198,17 @@ class Schema(msgspec.Struct, frozen=True):
                 field.check_codec()
             except (Unstorable, UsageError):
                 raise ValueError(f"no field can be {field}") from None
+
+
+def grafted(schemas: Mapping[Path, Schema]) -> Schema:
+    """The schema at `()`, with each of the others under a new key of one of its dicts."""
+    tree = schemas[()].tree
+    fields: dict[Path, Field] = {}
+    for path, schema in sorted(schemas.items()):
+        tree = tree.with_branch(path, schema.tree)
+        paths = [(*path, *rest) for rest in schema.tree.paths()]
+        fields.update(zip(paths, schema.fields, strict=True))
+    return Schema(tree, tuple(fields[path] for path in tree.paths()))
 
 
 def codec_of_each_field(tree: Tree, codecs: Mapping[str, str]) -> list[str]:

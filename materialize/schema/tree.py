@@ -75,6 +75,15 @@ class Tree(msgspec.Struct, frozen=True, omit_defaults=True):
         paths = self.paths()
         return [paths.index(path) for path, _ in self.parts_named(name) if path in paths]
 
+    def with_branch(self, path: Path, branch: "Tree") -> "Tree":
+        """`path` leads through dicts. Its last key may be new."""
+        if not path:
+            return branch
+        children = dict(zip(self.keys, self.children, strict=True))
+        children[path[0]] = children.get(path[0], FIELD).with_branch(path[1:], branch)
+        keys = tuple(sorted(children))
+        return Tree("dict", keys, tuple(children[key] for key in keys))
+
     def pack(self, values: Iterable[Any]) -> Any:
         """Nests flat values: the inverse of `flatten`."""
         return self._pack(iter(values))

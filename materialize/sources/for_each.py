@@ -58,7 +58,7 @@ def for_each(
         )
     rows = _rows(inputs, id)
     if id is None:
-        ids = [_as_id(row) if isinstance(row, _NAMES) else None for row in rows]
+        ids = [as_id(row) if isinstance(row, _NAMES) else None for row in rows]
     else:
         ids = [_checked_id(value, at) for at, value in enumerate(_picked(rows, "id", id))]
     refuse_repeated(ids, ids)
@@ -78,7 +78,7 @@ def _rows(inputs: Any, id: Picker | None) -> list[Any]:
         )
     if hasattr(inputs, "__len__") and len(inputs) > MAX_INPUTS:
         raise _too_many()
-    rows = list(itertools.islice(_each_row(inputs, id), MAX_INPUTS + 1))
+    rows = list(itertools.islice(each_row(inputs, id), MAX_INPUTS + 1))
     if len(rows) > MAX_INPUTS:
         raise _too_many()
     if not rows:
@@ -96,7 +96,7 @@ def _too_many() -> UsageError:
     )
 
 
-def _each_row(inputs: Any, id: Picker | None) -> Any:
+def each_row(inputs: Any, id: Picker | None) -> Any:
     """Knows the data frames of pandas, Polars and Arrow by their methods."""
     if hasattr(inputs, "to_dicts"):
         return inputs.to_dicts()
@@ -147,29 +147,29 @@ def _column(row: Any, at: int, option: str, name: str | int) -> Any:
         ) from None
 
 
-def _is_blank(value: Any) -> bool:
+def is_blank(value: Any) -> bool:
     """Whether it is what a table has for an empty cell."""
     is_nan = isinstance(value, float) and math.isnan(value)
     return value is None or is_nan or type(value).__name__ in ("NAType", "NaTType")
 
 
 def _checked_id(value: Any, at: int) -> int | str:
-    if _is_blank(value) or (isinstance(value, str) and not value):
+    if is_blank(value) or (isinstance(value, str) and not value):
         raise UsageError(f"Input {at} has no id: it is {value!r}. Fill it in, or drop the row.")
-    name = _as_id(value)
+    name = as_id(value)
     if " at 0x" in str(name):
         raise UsageError(f"The id of input {at} is {name}. Give text or a whole number.")
     return name
 
 
-def _as_id(value: Any) -> int | str:
+def as_id(value: Any) -> int | str:
     if isinstance(value, numbers.Integral) and abs(operator.index(value)) < 2**63:
         return operator.index(value)
     if isinstance(value, float) and value.is_integer():
         # pandas turns a column of ints to floats as soon as one of its cells is empty.
-        return _as_id(int(value))
+        return as_id(int(value))
     if isinstance(value, tuple):
-        return "/".join(str(_as_id(part)) for part in value)
+        return "/".join(str(as_id(part)) for part in value)
     text = os.fsdecode(value) if isinstance(value, bytes | os.PathLike) else str(value)
     return valid_unicode(text)
 
@@ -188,13 +188,13 @@ def refuse_repeated(keys: Sequence[Any], ids: Sequence[Any]) -> None:
 
 
 def _as_paths(value: Any, at: int) -> tuple[str, ...]:
-    if _is_blank(value):
+    if is_blank(value):
         return ()
     try:
         listed = [value] if isinstance(value, str | bytes | os.PathLike) else value
         ordered = sorted(listed) if isinstance(listed, Set) else listed
         return tuple(
-            os.path.expanduser(os.fsdecode(path)) for path in ordered if not _is_blank(path)
+            os.path.expanduser(os.fsdecode(path)) for path in ordered if not is_blank(path)
         )
     except TypeError:
         raise UsageError(

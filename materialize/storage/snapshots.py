@@ -14,7 +14,7 @@ import hashlib
 import os
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -88,7 +88,11 @@ def rows_to_read(spans: Sequence[Span]) -> int:
 
 
 def digest_at(schema: Schema, spans: Sequence[Span], positions: NDArray[np.int64]) -> Digest:
-    """That of the samples at these positions in the spans, in this order."""
+    return Digest.of(hashes_at(schema, spans, positions))
+
+
+def hashes_at(schema: Schema, spans: Sequence[Span], positions: NDArray[np.int64]) -> Hashes:
+    """Those of the samples at these positions in the spans, in this order."""
     picked = np.empty((len(positions), len(schema.fields)), np.uint64)
     for span, groups in rows_at(spans, positions):
         rows, places = map(np.concatenate, zip(*groups, strict=True))
@@ -96,7 +100,7 @@ def digest_at(schema: Schema, spans: Sequence[Span], positions: NDArray[np.int64
         for first_row, hashes in value_hashes(schema, needed):
             among = slice(*np.searchsorted(rows, [first_row, first_row + len(hashes)]))
             picked[places[among]] = hashes[rows[among] - first_row]
-    return Digest.of(picked)
+    return picked
 
 
 def with_digests(span: Span, schema: Schema) -> Block:
@@ -111,9 +115,16 @@ def value_hashes(schema: Schema, span: Span) -> Iterator[tuple[int, Hashes]]:
             hashes = reader.content_checks(first_row, table).view(np.uint64)
             for index, field in enumerate(schema.fields):
                 shapes = table[:, reader.columns.of[index]][:, SHAPE : SHAPE + len(field.shape)]
-                for sizes in shapes.T.astype(np.uint64):
-                    hashes[:, index] = _mixed(hashes[:, index]) + sizes
-            yield first_row, _mixed(hashes)
+                hashes[:, index] = with_shapes(hashes[:, index], shapes)
+            yield first_row, hashes
+
+
+def with_shapes(checks: NDArray[Any], shapes: NDArray[np.int64]) -> Hashes:
+    """The hashes of one field's values, from a checksum and a row of sizes for each."""
+    hashes = checks.view(np.uint64)
+    for sizes in shapes.T.astype(np.uint64):
+        hashes = _mixed(hashes) + sizes
+    return _mixed(hashes)
 
 
 def _is_listed(span: Span) -> bool:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from materialize import check_tpu, concat
+from materialize import build, check_tpu, concat, for_each
 from tests.support.caches import counted
 from tests.support.helpers import labels, plain
 
@@ -69,3 +69,27 @@ def test_the_worker_shuffles_many_shards_in_blocks(
     dataset = concat([both] * 12).dataset(shuffle="blocks", **options)
     assert check_tpu(dataset).ok
     assert plain(list(worker.read(dataset))) == plain(list(dataset.as_numpy_iterator()))
+
+
+def tiles_of(slide):
+    yield from ({"image": np.full((4, 4), slide + place, np.uint8)} for place in range(3))
+
+
+def scores_of(slide):
+    yield from (np.float32(slide + place) / 2 for place in range(3))
+
+
+@pytest.mark.parametrize("is_local", [True, False])
+def test_the_worker_serves_joined_and_added_fields(worker, tmp_path, monkeypatch, is_local):
+    tiles, scores = (
+        build(for_each([10, 20], function), None, tmp_path / function.__name__, workers=1)
+        for function in (tiles_of, scores_of)
+    )
+    monkeypatch.setattr("materialize.storage.stores.LocalStore.is_local", is_local)
+    view = tiles.join({"slide": [20, 10], "label": [2, 1]}, on="slide").with_fields(score=scores)
+    dataset = view.dataset(batch_size=6, shuffle=True, drop_remainder=True)
+    assert check_tpu(dataset).ok
+    (batch,) = worker.read(dataset)
+    pixels = batch["image"][:, 0, 0]
+    assert sorted(pixels) == [10, 11, 12, 20, 21, 22]
+    assert (batch["label"] == pixels // 10).all() and (batch["score"] == pixels / 2).all()

@@ -26,7 +26,7 @@ from materialize.storage.stores import LocalStore, Store
 
 SAMPLES, INPUTS = "#samples", "#inputs"
 # What a `Cache` tells of its inputs, which is no part of its snapshot.
-_OF_INPUTS = {"input_ids", "skipped", "empty_inputs"}
+_OF_INPUTS = {"input_ids", "skipped", "empty_inputs", "join"}
 
 
 def of_materialize(value: Any, rules: Rules) -> Any:
@@ -40,7 +40,8 @@ def of_materialize(value: Any, rules: Rules) -> Any:
 
 def held_places(reach: Reach) -> frozenset[str]:
     """Where the caches lie that are in the key."""
-    return frozenset(part.store.url for cache in _held(reach) for part in cache._view.parts)
+    readers = (reader for cache in _held(reach) for reader in cache._fields.readers)
+    return frozenset(part.store.url for reader in readers for part in reader.view.parts)
 
 
 def held_snapshots(reach: Reach) -> tuple[str, ...]:
@@ -118,7 +119,7 @@ _RELEASED_READER = "attribute _reader of the source"
 def released_roots(cache: Any) -> list[tuple[str, Any]]:
     """The ingredients that stood for the samples of a `Cache` that was itself the source."""
     return [
-        ("attribute _count of the source", len(cache)),
+        ("attribute _count of the source", cache.snapshot if cache._fields.added else len(cache)),
         (_RELEASED_READER, _released(cache)._reader),
     ]
 
@@ -144,7 +145,9 @@ def _released(cache: Any) -> Any:
         "cache.view.View", parts=stored, selected=cache._view.selected, splits=cache._view.splits
     )
     reader = _with_arguments("cache.reader.ViewReader", view)
-    return _with_state("cache.cache.Cache", _reader=reader, _count=len(cache))
+    # That release had no added fields, so a view that has some matches none of its keys.
+    added = {"_added": cache.snapshot} if cache._fields.added else {}
+    return _with_state("cache.cache.Cache", _reader=reader, _count=len(cache), **added)
 
 
 def _released_store(store: Any) -> Any:
