@@ -21,6 +21,7 @@ NAMES = (
     "codecs",
     "building",
     "cohort",
+    "updates",
     "startup",
     "live",
     "slow",

@@ -47,6 +47,7 @@ def build(
     sample_timeout: float | None = None,
     retry_skipped: bool = False,
     part: tuple[int, int] | None = None,
+    cache_from: PathLike | Sequence[PathLike] | None = None,
 ) -> Cache:
     """Makes sure that the first `n` samples of `source` are on disk, and opens them.
 
@@ -89,6 +90,7 @@ def materialize(
     sample_timeout: float | None = None,
     retry_skipped: bool = False,
     part: tuple[int, int] | None = None,
+    cache_from: PathLike | Sequence[PathLike] | None = None,
     batch_size: int | None = None,
     drop_remainder: bool = False,
     shuffle: Shuffle = False,

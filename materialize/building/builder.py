@@ -5,8 +5,6 @@ import sys
 import threading
 from collections.abc import Callable
 
-import msgspec
-
 from materialize.building.checks.remaking import spot_checked
 from materialize.building.origin import warn_of_removed_bytes, with_origin
 from materialize.building.planning.plan import Hit, Refusal, Work, decide, needs_other_codecs
@@ -93,9 +91,7 @@ def _staged(request: Request, store: Store, work: Work, staging: Folder) -> Hit 
         for shard in work.finished.shards:
             # What is damaged there is missing here, and is made again.
             with contextlib.suppress(CorruptCacheError):
-                send_shards(
-                    msgspec.structs.replace(work.finished, shards=(shard,), runs=()), store, staging
-                )
+                send_shards(work.finished.with_only(shard), store, staging)
         publish(staging, work.finished)
     return plan_for(request, staging)
 

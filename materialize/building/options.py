@@ -93,6 +93,22 @@ def _paths(name: str, paths: Any) -> tuple[Path, ...]:
         raise UsageError(f"{name} must be paths of files or folders: {paths!r}.") from None
 
 
+def place_of(name: str, place: Any) -> str:
+    """A URL, or a folder's path that holds wherever the process goes."""
+    text = os.fspath(place) if isinstance(place, os.PathLike) else place
+    if not isinstance(text, str) or not text.strip():
+        raise UsageError(f"{name} must be a folder or a URL, or a list of them, got {place!r}.")
+    if re.match(r"(gs|s3):/[^/]", text):
+        raise UsageError(f"{name}={text!r} is a URL that lost a slash. Pass it as a str.")
+    text = text.removeprefix("file://")
+    return text if "://" in text else os.path.abspath(os.path.expanduser(text))
+
+
+def _places(name: str, places: Any) -> tuple[str, ...]:
+    listed = places if isinstance(places, list | tuple) else [places]
+    return tuple(dict.fromkeys(place_of(name, place) for place in listed))
+
+
 def _names(name: str, names: Any) -> tuple[str, ...]:
     listed = [names] if isinstance(names, str) else names
     if not isinstance(listed, list | tuple | set) or not all(isinstance(n, str) for n in listed):
@@ -250,6 +266,15 @@ class BuildOptions:
         _part,
         Flag("Build share K of M, for `merge`. K is from 0 to M - 1.", metavar="K/M"),
     )
+    cache_from: tuple[str, ...] = _option(
+        (),
+        _places,
+        Flag(
+            "Caches to fetch samples from [default: $MATERIALIZE_CACHE_FROM]. Repeats.",
+            metavar="FOLDER_OR_URL",
+            repeats=True,
+        ),
+    )
 
 
 FLAGS: dict[str, Flag] = {
@@ -264,6 +289,9 @@ _NEVER_NONE = {"seed", "independent", "on_stale"}
 
 
 def checked_options(given: Mapping[str, Any]) -> BuildOptions:
+    if given.get("cache_from") is None:
+        shared = os.environ.get("MATERIALIZE_CACHE_FROM", "").split(",")
+        given = {**given, "cache_from": [place.strip() for place in shared if place.strip()]}
     checked = {
         name: _CHECKS[name](name, value)
         for name, value in given.items()

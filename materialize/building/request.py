@@ -178,14 +178,22 @@ def _for_each_made_by(recipe: Recipe) -> ForEach | None:
     return made if isinstance(made, ForEach) else None
 
 
-def _default_url(source: Any, key: Key, part: tuple[int, int] | None) -> str:
+def default_name(source: Any, key: Key, part: tuple[int, int] | None) -> str:
+    return f"{_stem(source, part)}-{key.digest[:16]}"
+
+
+def _stem(source: Any, part: tuple[int, int] | None) -> str:
     name = re.sub(r"[^A-Za-z0-9_]", "", name_of(source))[:60] or "source"
-    if part:
-        name += f"-part-{part[0]}-of-{part[1]}"
-    folder = default_root() / f"{name}-{key.digest[:16]}"
+    return f"{name}-part-{part[0]}-of-{part[1]}" if part else name
+
+
+def _default_url(source: Any, key: Key, part: tuple[int, int] | None) -> str:
+    folder = default_root() / default_name(source, key, part)
     if folder.exists():
         return str(folder)
-    released = (default_root() / f"{name}-{digest[:16]}" for digest in key.released_digests())
+    released = (
+        default_root() / f"{_stem(source, part)}-{digest[:16]}" for digest in key.released_digests()
+    )
     return str(next((one for one in released if _holds_source(Folder(one), key)), folder))
 
 

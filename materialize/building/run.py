@@ -10,6 +10,7 @@ from materialize.building.assembly.order import Limits, limits_of, with_source
 from materialize.building.assembly.recovery import ChunkFinder, recover
 from materialize.building.checks.remaking import SuspectSample
 from materialize.building.drawing import Journal, Producer
+from materialize.building.fetching import Fetcher
 from materialize.building.planning.plan import Work
 from materialize.building.progress import Advice, Progress
 from materialize.building.reports import list_skips
@@ -58,6 +59,7 @@ class Run:
         """Returns the manifest of the finished shards, for the caller to publish."""
         part = self._work.draft.part
         self._assemble_what_is_stored()
+        self._fetch_what_is_shared()
         self._draw_what_is_missing()
         self._keep_reach()
         if part and part.index == part.count - 1:
@@ -91,6 +93,18 @@ class Run:
         is_own = finished and finished.lineage == self._work.draft.lineage
         if finished and is_own and sequencer.cursor >= finished.stop:
             sequencer.cursor = max(sequencer.cursor, finished.reach)
+
+    def _fetch_what_is_shared(self) -> None:
+        request, assembler = self._request, self._assembler
+        fetcher = Fetcher(request, self._folder, self._work, assembler, self._stop)
+        # A window is there to be made anew.
+        for place in () if request.refresh else request.options.cache_from:
+            if not assembler.sequencer.has_reached(self._limits):
+                self._limits = fetcher.fetch(place, self._limits, self._limits_of_source)
+
+    def _limits_of_source(self) -> Limits:
+        self._open()
+        return self._limits
 
     def _draw_what_is_missing(self) -> None:
         if not self._assembler.sequencer.has_reached(self._limits):

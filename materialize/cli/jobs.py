@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import click
 
-from materialize.building.options import FLAGS, REFERENCES, Flag
+from materialize.building.options import FLAGS, REFERENCES, Flag, place_of
 from materialize.building.request import Request, make_request
 from materialize.cache.loading import open_for_python
 from materialize.cli.project import Importer, find_config, suggestion
@@ -146,6 +146,7 @@ def _given(flags: dict[str, Any]) -> dict[str, Any]:
         "kwargs": lambda texts: dict(map(keyword, texts)),
         "codecs": codec_pairs,
         "path": lambda text: open_store(text).url,
+        "cache_from": lambda texts: [place_of("--cache-from", text) for text in texts],
         "depends_on": lambda texts: [Path(text).expanduser().absolute() for text in texts],
     }
     return {

@@ -20,7 +20,7 @@ from materialize.building.options import FLAGS, REFERENCES
 from materialize.errors import SourceError, UsageError, warn
 
 KEYS = ("source", "n", "path", *FLAGS)
-_PLACES = ("source", "path", "depends_on", *REFERENCES)
+_PLACES = ("source", "path", "depends_on", "cache_from", *REFERENCES)
 _SLASHES = 'Write paths with forward slashes, as in "cache/crops", on Windows too.'
 _EXAMPLE = 'a [tool.materialize.caches.NAME] table with source = "file.py:name" and n = 1000'
 
@@ -116,7 +116,9 @@ def _cache(table: Any, where: str) -> dict[str, Any]:
         raise UsageError(f"{where}: kwargs must be a table, such as kwargs = {{ size = 224 }}.")
     for key in _PLACES:
         value = options.get(key)
-        for place in value if key == "depends_on" and isinstance(value, list) else [value]:
+        for place in (
+            value if key in ("depends_on", "cache_from") and isinstance(value, list) else [value]
+        ):
             if place is not None:
                 _check_place(place, f"{where}: {key}")
     for text in _texts([options.get("args"), options.get("kwargs")]):

@@ -5,9 +5,11 @@ import threading
 from typing import Any, NamedTuple
 
 import click
+from humanfriendly import format_size
 
 from materialize.building.builder import carry_out, plan_for
 from materialize.building.checks.remaking import spot_checked
+from materialize.building.options import place_of
 from materialize.building.planning.plan import (
     Hit,
     changes_of,
@@ -25,6 +27,7 @@ from materialize.cli.jobs import Job, build_parameters, jobs_of
 from materialize.cli.terminal import Exit, duration, note, report
 from materialize.errors import CacheNotFoundError, CorruptCacheError, MaterializeError, UsageError
 from materialize.keys.code import short_hash
+from materialize.maintenance.sharing import share
 from materialize.storage.places import open_store
 from materialize.storage.stores import Store
 from materialize.text import counted
@@ -43,7 +46,14 @@ from materialize.text import counted
     metavar="TIME",
     help="Stop after this long, in seconds or as 50m, and exit with 4. The next run goes on.",
 )
-def warm(check: bool, refresh: bool, time_limit: str | None, **parameters: Any) -> None:
+@click.option(
+    "--cache-to",
+    metavar="FOLDER_OR_URL",
+    help="Then put each cache where --cache-from finds it. Only what is lacking there is sent.",
+)
+def warm(
+    check: bool, refresh: bool, time_limit: str | None, cache_to: str | None, **parameters: Any
+) -> None:
     """Make sure that the first N samples of SOURCE are on disk. On a hit the source does not run.
 
     SOURCE is package.module:name or file.py:name. Without one, this warms the named caches of the
@@ -59,11 +69,17 @@ def warm(check: bool, refresh: bool, time_limit: str | None, **parameters: Any) 
     jobs = jobs_of(**parameters)
     if refresh and (check or len(jobs) > 1):
         raise UsageError("--refresh runs until stopped, so it takes one cache, and no --check.")
+    if cache_to is not None and (check or refresh):
+        raise UsageError("--cache-to shares a finished build. Leave out --check or --refresh.")
+    place = None if cache_to is None else place_of("--cache-to", cache_to)
+    if place:
+        # A missing driver should not wait behind hours of building.
+        open_store(place, for_copy=True)
     statuses: list[int] = []
     try:
         with stoppable(seconds) as stop:
             for job in jobs:
-                statuses.append(_status_of(job, check, refresh, stop))
+                statuses.append(_status_of(job, check, refresh, place, stop))
     except Stopped:
         if refresh and _has_full_window(jobs[0]):
             note("Stopped refreshing.")
@@ -75,12 +91,14 @@ def warm(check: bool, refresh: bool, time_limit: str | None, **parameters: Any) 
         sys.exit(min(filter(None, statuses)))
 
 
-def _status_of(job: Job, check: bool, refresh: bool, stop: threading.Event) -> int:
+def _status_of(
+    job: Job, check: bool, refresh: bool, place: str | None, stop: threading.Event
+) -> int:
     """Reports an error at once, and lets the other caches have their turn."""
     try:
         if check:
             return 0 if _check(job) else Exit.COLD
-        _warm(job, refresh, stop)
+        _warm(job, refresh, place, stop)
     except BrokenPipeError:
         raise
     except (MaterializeError, OSError) as error:
@@ -97,7 +115,7 @@ def _has_full_window(job: Job) -> bool:
     return found.manifest.count >= (request.n or 0) or found.manifest.ended
 
 
-def _warm(job: Job, refresh: bool, stop: threading.Event) -> None:
+def _warm(job: Job, refresh: bool, place: str | None, stop: threading.Event) -> None:
     with job.opened(refresh) as request:
         store = open_store(request.url)
         plan = plan_for(request, store)
@@ -106,6 +124,9 @@ def _warm(job: Job, refresh: bool, stop: threading.Event) -> None:
     mark_used(store)
     warn_if_short(request, cache)
     click.echo(f"{job.name}: {outcome}, {counted(cache.count, 'sample')} at {request.url}")
+    if place:
+        url, sent = share(request, place)
+        click.echo(f"{job.name}: shared at {url}, {format_size(sent)} sent")
 
 
 def _check(job: Job) -> bool:

@@ -33,7 +33,7 @@ _PILED_UP_WASTE, _MOST_WASTE = 0.2, 1.0
 _WASTE_LEFT = 0.15
 # The same for runs, each of which costs a little on opening.
 _PILED_UP_RUNS, _MOST_RUNS = 10_000, 100_000
-_MOST_UPDATE_SHARDS = 12
+MOST_UPDATE_SHARDS = 12
 
 
 def is_update(draft: Manifest) -> bool:
@@ -139,6 +139,18 @@ class Sealer:
         self._pending, self._rows, self._bytes = [], 0, 0
         return writes
 
+    def seal_all(self, segments: Iterable[Segment], schema: Schema) -> None:
+        """For segments that are all at hand."""
+        for segment in segments:
+            while segment.rows:
+                part = self.fitting(segment)
+                self.add(part)
+                if self.is_full:
+                    self.seal(schema)
+                segment = segment.since(part.stop)
+        if self.has_pending:
+            self.seal(schema)
+
     def seal_again(self, changed: Callable[[Segment], list[Segment]], schema: Schema) -> None:
         """Puts what `changed` makes of each sealed segment in its place."""
         format, path = self._draft.format, self._folder.path
@@ -230,18 +242,23 @@ def _run_of(segment: Segment, shard: int) -> Run:
     return msgspec.structs.replace(run, bytes=listed.bytes, digests=listed.digests)
 
 
+def described(segment: Segment) -> Segment:
+    """The segment as a run of its own, with its size and digests. That may read its row table."""
+    run, span = _run_of(segment, 0), segment.span
+    if not run.digests:
+        assert segment.schema
+        digests = digest_of(segment.schema, [span]).as_text()
+        run = msgspec.structs.replace(run, bytes=segment.bytes(), digests=digests)
+    return replace(segment, span=span._replace(run=run))
+
+
 def finished(manifest: Manifest, folder: LocalStore, reach: int) -> Manifest:
     """Adds what a draft leaves out: each run's size and digests, the reach, and the listing."""
-    runs = []
-    for run, segment in zip(manifest.runs, segments_of(manifest, folder), strict=False):
-        if not run.digests:
-            assert manifest.schema
-            digests = digest_of(manifest.schema, [segment.span]).as_text()
-            run = msgspec.structs.replace(run, bytes=segment.bytes(), digests=digests)
-        runs.append(run)
+    if manifest.runs:
+        manifest = laid_out(manifest, [*map(described, segments_of(manifest, folder))])
     # Format 1 does not record it.
     reached = reach if manifest.version > 1 else 0
-    manifest = msgspec.structs.replace(manifest, runs=tuple(runs), reached=reached)
+    manifest = msgspec.structs.replace(manifest, reached=reached)
     readable = Readable(manifest.schema, manifest.replaced, manifest.spans(folder))
     return msgspec.structs.replace(manifest, listing=listing(readable))
 
@@ -258,15 +275,7 @@ def repacked(cache: Manifest, folder: LocalStore, shards: Iterable[Block]) -> Ma
         return cache
     assert cache.schema
     sealer = Sealer(folder, cache, stays=lambda shard: shard.table not in tables)
-    for segment in segments_of(cache, folder):
-        while segment.rows:
-            part = sealer.fitting(segment)
-            sealer.add(part)
-            if sealer.is_full:
-                sealer.seal(cache.schema)
-            segment = segment.since(part.stop)
-    if sealer.has_pending:
-        sealer.seal(cache.schema)
+    sealer.seal_all(segments_of(cache, folder), cache.schema)
     return finished(laid_out(cache, sealer.sealed), folder, cache.reach)
 
 
@@ -280,9 +289,9 @@ def tidied(cache: Manifest, before: Manifest | None, folder: LocalStore) -> Mani
     full = cache.shard_size or _SHARD_BYTES
     small = [one for one in cache.shards if one.from_update and one.bytes < full * _LEAST_FILL]
     in_use, chosen = _shares_in_use(cache), []
-    if _waste(cache) > _MOST_WASTE or (before and _waste(before) > _PILED_UP_WASTE):
+    if _waste(cache) > _MOST_WASTE or (before and is_wasteful(before)):
         chosen = small + _most_wasteful(cache, in_use)
-    elif len(small) > _MOST_UPDATE_SHARDS or sum(shard.bytes for shard in small) > full:
+    elif len(small) > MOST_UPDATE_SHARDS or sum(shard.bytes for shard in small) > full:
         chosen = small
     known = before.files if before and before.schema == cache.schema else {}
     for span in cache.shard_spans(folder):
@@ -316,6 +325,10 @@ def _shares_in_use(cache: Manifest) -> dict[str, float]:
     return {
         one.table: weight / _weight(one) for one, weight in zip(cache.shards, used, strict=True)
     }
+
+
+def is_wasteful(cache: Manifest) -> bool:
+    return _waste(cache) > _PILED_UP_WASTE
 
 
 def _waste(cache: Manifest) -> float:
@@ -370,8 +383,7 @@ def _fetched_or_sealed(span: Span, number: int, wanted: Manifest, folder: LocalS
     if not _is_whole_shard([span], wanted):
         return seal(folder.path, wanted.format, number, wanted.schema, [span], 0)
     if span.store.identity != folder.identity:
-        only = msgspec.structs.replace(wanted, shards=(span.block,), runs=())
-        send_shards(only, span.store, folder)
+        send_shards(wanted.with_only(span.block), span.store, folder)
     return span.block
 
 

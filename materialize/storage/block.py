@@ -159,7 +159,10 @@ def cut(spans: list[Span], start: int, stop: int) -> list[Span]:
     for span in spans:
         low, high = max(start, 0), min(stop, span.rows)
         if low < high:
-            kept.append(span._replace(low=span.low + low, high=span.low + high))
+            is_whole = high - low == span.rows
+            kept.append(
+                span if is_whole else span._replace(low=span.low + low, high=span.low + high)
+            )
         start, stop = start - span.rows, stop - span.rows
     return kept
 

@@ -149,6 +149,10 @@ class Manifest(msgspec.Struct, frozen=True):
             skipped=tuple(sorted(skips.values(), key=lambda skip: skip.item)),
         )
 
+    def with_only(self, shard: Block) -> "Manifest":
+        """For sending one shard."""
+        return msgspec.structs.replace(self, shards=(shard,), runs=())
+
     def shard_spans(self, store: Store) -> list[Span]:
         """All the rows that lie in its shards, used or not."""
         return [Span(store, shard, 0, shard.rows) for shard in self.shards]

@@ -1,5 +1,6 @@
 """Stored samples, together with the stretch of the source that they stand for."""
 
+import bisect
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -225,15 +226,15 @@ def empty_inputs(
     if not manifest.inputs or not manifest.schema:
         return []
     passed = range(items_before(manifest.first), item_at(manifest.reach))
-    items = np.array([item for item in (passed if among is None else among) if item in passed])
-    for span in manifest.shard_spans(store):
-        shard = Segment.of_block(store, span.block, manifest.schema)
-        if ((shard.items.start <= items) & (items < shard.items.stop)).any():
+    items = sorted(item for item in (passed if among is None else among) if item in passed)
+    with_samples: set[int] = set()
+    for span in manifest.entry_spans(store):
+        held = Segment.of_entry(span, manifest.schema).items
+        if bisect.bisect_left(items, held.start) < bisect.bisect_left(items, held.stop):
             with BlockReader(span, manifest.schema) as reader:
-                tables = (table for _, table in reader.tables())
-                with_samples = [np.unique(table[:, AFTER] - 1 >> BATCH_BITS) for table in tables]
-            items = items[~np.isin(items, np.concatenate(with_samples))]
+                for _, table in reader.tables():
+                    with_samples.update(np.unique(table[:, AFTER] - 1 >> BATCH_BITS).tolist())
     ids, skipped = manifest.inputs.ids, {skip.id for skip in manifest.skipped}
     # A window goes over its inputs again and again.
-    found = dict.fromkeys(ids[item % len(ids)] for item in sorted(items.tolist()))
+    found = dict.fromkeys(ids[item % len(ids)] for item in items if item not in with_samples)
     return [name for name in found if name not in skipped]

@@ -234,6 +234,7 @@ def stream(
     sample_timeout: float | None = None,
     retry_skipped: bool = False,
     part: tuple[int, int] | None = None,
+    cache_from: PathLike | Sequence[PathLike] | None = None,
 ) -> Stream:
     """Starts `build` in the background, so that training can begin on the first samples.
 

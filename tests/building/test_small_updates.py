@@ -48,6 +48,7 @@ def check(cache, slides, tmp_path):
     assert plain(list(cache)) == plain(list(fresh))
     assert list(cache.input_ids()) == list(fresh.input_ids())
     assert cache.snapshot == fresh.snapshot
+    assert cache.empty_inputs == []
     return fresh
 
 

@@ -132,7 +132,7 @@ def test_the_workflow_saves_unfinished_work_and_a_rebuild_once(
     write_script("pyproject.toml", f"[tool.materialize.caches.train]\n{config}")
     write_script("labelled.py", LABELLED)
     write_script("label.txt", "cat")
-    actions = Actions(yaml.safe_load(blocks("ci.md", "yaml")[0])["jobs"]["warm"], tmp_path)
+    actions = Actions(yaml.safe_load(blocks("ci.md", "yaml")[2])["jobs"]["warm"], tmp_path)
 
     with monkeypatch.context() as stopped:
         stopped.setenv("SIGNAL_AT", "2")

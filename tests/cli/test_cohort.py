@@ -1,4 +1,4 @@
-"""A `for_each` source on the command line, and the matrix of docs/ci.md."""
+"""A `for_each` source on the command line."""
 
 import json
 import shutil

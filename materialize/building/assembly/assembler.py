@@ -5,6 +5,7 @@ user's code.
 """
 
 import threading
+import time
 from dataclasses import dataclass, replace
 
 import msgspec
@@ -30,6 +31,9 @@ from materialize.storage.status import Heartbeat, Readable, listing
 from materialize.storage.table import Columns, item_at, items_before
 
 _POLL_SECONDS = 0.1
+# Taking stock costs in line with the segments, of which an update may have thousands. Done at a
+# fixed rate, it would make the update quadratic.
+_REST_FOR_STOCKTAKING = 10
 _NO_SAMPLES = Schema(FIELD, (Field("bool", ()),))
 
 
@@ -237,6 +241,8 @@ class Collector:
         self._assembler, self._limits, self._finder = assembler, limits, finder
         self._heartbeat, self._progress, self._advice = heartbeat, progress, advice
         self._item_rows = 0
+        # The processor time that the last round took to take stock.
+        self._stocktaking = 0.0
         self._position = self._current_position()
         self._failure: BaseException | None = None
         self._wake, self._rounds = threading.Event(), threading.Condition()
@@ -297,7 +303,7 @@ class Collector:
     def _run(self) -> None:
         try:
             while not self._closing:
-                self._wake.wait(_POLL_SECONDS)
+                self._wake.wait(max(_POLL_SECONDS, self._stocktaking * _REST_FOR_STOCKTAKING))
                 self._wake.clear()
                 asked = self._rounds_asked
                 self._round()
@@ -319,6 +325,8 @@ class Collector:
             pass
         if sequencer.count != count:
             assembler.merge_chunks()
+        started = time.thread_time()
+        if sequencer.count != count:
             self._heartbeat.show(assembler.readable())
         self._progress.show(sequencer.count + assembler.backlog.rows_after(sequencer.cursor))
         for chunk in chunks:
@@ -327,6 +335,7 @@ class Collector:
             self._advise(chunks[0])
         self._advice.check_output(bool(chunks), sequencer.count, item_at(sequencer.cursor))
         self._position = self._current_position()
+        self._stocktaking = time.thread_time() - started
 
     def _take_in_chunks(self) -> list[Segment]:
         chunks = self._finder.new_chunks()

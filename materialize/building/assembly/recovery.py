@@ -19,6 +19,7 @@ from materialize.storage.manifest import Manifest
 from materialize.storage.records import Record
 from materialize.storage.segment import NO_END, Segment
 from materialize.storage.shard import narrowest_schema
+from materialize.storage.stores import Store
 from materialize.storage.table import cursor_of, item_at, items_before
 from materialize.storage.verify import evident_damage, salvage, wrong_bytes
 
@@ -79,7 +80,7 @@ def recover(
             has_signature = request.options.signature is not None
             found = borrowed(found, kept.moves, has_signature, newer=segments)
         if found:
-            record.add(_record_of(found, made_from, kept.moves, request))
+            record.add(record_of(found, made_from, kept.moves, request))
         segments += found
     # The cache and the draft may both list a shard.
     distinct = {
@@ -108,10 +109,7 @@ def _found(folder: Folder, work: Work, finder: ChunkFinder) -> list[tuple[Kept, 
 def _listed_by(folder: Folder, kept: Kept, draft: Manifest) -> list[Segment]:
     """A manifest's intact shards, and the stretches in which it knows of no samples."""
     manifest = kept.manifest
-    empty = [(cursor_of(skip.item), cursor_of(skip.item + 1)) for skip in manifest.skipped]
-    if manifest.reach > manifest.stop:
-        empty.append((manifest.stop, manifest.reach))
-    segments = [Segment.empty(folder, first, stop) for first, stop in empty]
+    segments = listed_gaps(manifest, folder)
     # `convert` may have given the finished cache other codecs since the draft was begun.
     if manifest.schema and manifest.schema.codecs == draft.codecs:
         # A last shard that is about to be copied into a longer one is read through in any case.
@@ -120,7 +118,15 @@ def _listed_by(folder: Folder, kept: Kept, draft: Manifest) -> list[Segment]:
     return segments
 
 
-def _record_of(
+def listed_gaps(manifest: Manifest, store: Store) -> list[Segment]:
+    """The stretches outside its shards in which a manifest knows of no samples."""
+    gaps = [(cursor_of(skip.item), cursor_of(skip.item + 1)) for skip in manifest.skipped]
+    if manifest.reach > manifest.stop:
+        gaps.append((manifest.stop, manifest.reach))
+    return [Segment.empty(store, first, stop) for first, stop in gaps]
+
+
+def record_of(
     segments: list[Segment], whole: Record, moves: tuple[Move, ...], request: Request
 ) -> Record:
     """The part of a manifest's record that goes with segments taken from it, after their moves."""

@@ -53,9 +53,11 @@ def survey(store: Store, scope: ReadScope) -> Found:
         return Found(cache, error)
     if draft is None:
         return Found(cache)
-    earlier = tuple(_stored(one, scope) for one in folder.earlier_drafts())
+    earlier = tuple(as_stored(one, scope) for one in folder.earlier_drafts())
     has_samples = folder.committed(draft) > 0 or bool(earlier)
-    unfinished = replace(_stored(with_chunk_records(folder, draft), scope), has_samples=has_samples)
+    unfinished = replace(
+        as_stored(with_chunk_records(folder, draft), scope), has_samples=has_samples
+    )
     return Found(cache, unfinished, earlier)
 
 
@@ -67,10 +69,10 @@ def _cache(store: Store, scope: ReadScope) -> Stored | CorruptCacheError | None:
     if manifest is None:
         return None
     damaged = DAMAGE_NOTE in store.sizes() or bool(evident_damage(store, manifest))
-    return replace(_stored(manifest, scope), damaged=damaged)
+    return replace(as_stored(manifest, scope), damaged=damaged)
 
 
-def _stored(manifest: Manifest, scope: ReadScope) -> Stored:
+def as_stored(manifest: Manifest, scope: ReadScope) -> Stored:
     return Stored(
         manifest,
         changes=tuple(changed_files(scope, manifest.reads).values()),

@@ -1,0 +1,123 @@
+"""`warm --cache-to`: puts a cache where `cache_from=` finds it, and sends only what is lacking."""
+
+import os
+import re
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+
+from materialize.building.assembly.recovery import borrowed, listed_gaps, whole_items
+from materialize.building.fetching import time_made
+from materialize.building.planning.survey import Stored
+from materialize.building.planning.updates import UNMOVED, compare
+from materialize.building.request import Request, default_name
+from materialize.cache.stored import with_current_manifest
+from materialize.errors import CorruptCacheError
+from materialize.schema.fields import Schema
+from materialize.schema.tree import Unstorable
+from materialize.storage.assembly import (
+    MOST_UPDATE_SHARDS,
+    Sealer,
+    described,
+    finished,
+    is_wasteful,
+    laid_out,
+    segments_of,
+)
+from materialize.storage.manifest import Manifest, readable_manifest
+from materialize.storage.places import default_root, open_store, same_place
+from materialize.storage.records import conflicts
+from materialize.storage.snapshots import Held
+from materialize.storage.stores import LocalStore, Store
+from materialize.storage.transfer import send_shards, transfer
+from materialize.storage.verify import evident_damage
+
+
+def share(request: Request, place: str) -> tuple[str, int]:
+    """Returns where the request's cache now lies, and the bytes that were sent."""
+    origin = open_store(request.url)
+    target = open_store(f"{place.rstrip('/')}/{_name_of(request)}", for_copy=True)
+    if same_place(origin, target):
+        return target.url, 0
+    return target.url, with_current_manifest(
+        origin, lambda one: _send(request, one, origin, target)
+    )
+
+
+def _name_of(request: Request) -> str:
+    """Its own folder's name is part of it, since several cohorts may share one key."""
+    name = default_name(request.recipe.source, request.key, request.options.part)
+    own = re.sub(r"[^A-Za-z0-9_-]", "_", os.path.basename(request.url))[:60]
+    return name if own == name else f"{name}-{own}"
+
+
+def _send(request: Request, cache: Manifest, origin: Store, target: Store) -> int:
+    made = msgspec.structs.replace(cache.origin, made=time_made(origin, cache))
+    cache, old = msgspec.structs.replace(cache, origin=made), readable_manifest(target)
+    is_whole = old is not None and not evident_damage(target, old)
+    if old and is_whole and old.key == cache.key:
+        if _holds_all_of(Held.at(target, old), Held.at(origin, cache)):
+            return 0
+        default_root().mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=default_root()) as scratch:
+            new_shards = LocalStore(Path(scratch))
+            if update := _as_update(request, cache, origin, old, target, new_shards):
+                return transfer(update, new_shards, target, trust_listed=True)
+    return transfer(cache, origin, target, trust_listed=is_whole)
+
+
+def _holds_all_of(old: Held, new: Held) -> bool:
+    one, other = old.manifest, new.manifest
+    made_from = [(each.inputs, each.reads, each.input_reads, each.part) for each in (one, other)]
+    if made_from[0] != made_from[1] or one.reach < other.reach or one.ended < other.ended:
+        return False
+    was_mended = any(skip.item in other.items for skip in {*one.skipped} - {*other.skipped})
+    return not was_mended and old.begins_with(new)
+
+
+def _as_update(
+    request: Request, cache: Manifest, origin: Store, old: Manifest, target: Store, new: LocalStore
+) -> Manifest | None:
+    """The cache, in the target's own shards and some `new` ones. None if its own cost no more.
+
+    A machine that fetched last week's samples has laid them out afresh, in other shards.
+    """
+    lacking_bytes = sum(shard.bytes for shard in cache.shards if shard.table not in old.files)
+    if not cache.inputs or not cache.schema or not old.schema or old.format != cache.format:
+        return None
+    is_untidy = is_wasteful(old) or len(old.shards) > len(cache.shards) + MOST_UPDATE_SHARDS
+    if is_untidy or not _fits(old.schema, cache.schema):
+        return None
+    changed = tuple(conflicts(old.input_reads, cache.input_reads))
+    moves = compare(
+        replace(request, inputs=cache.inputs), Stored(old, changed_input_files=changed)
+    ).moves
+    ours = segments_of(cache, origin)
+    try:
+        theirs = whole_items([*segments_of(old, target), *listed_gaps(old, target)])
+        kept = [one for one in borrowed(theirs, moves, True) if one.first < cache.reach]
+        lacking = borrowed(ours, UNMOVED, True, newer=kept)
+        if sum(one.bytes() for one in lacking) >= lacking_bytes:
+            return None
+        kept = [one.since(cache.first).until(cache.reach) for one in kept if one.stop > cache.first]
+        sealer = Sealer(new, cache, stays=lambda shard: shard.table in old.files)
+        sealer.seal_all(sorted([*kept, *lacking], key=lambda one: one.first), cache.schema)
+        update = finished(laid_out(cache, [*map(described, sealer.sealed)]), new, cache.reach)
+        for shard in update.shards:
+            if shard.table not in old.files and shard.table not in new.sizes():
+                send_shards(cache.with_only(shard), origin, new)
+    except CorruptCacheError:
+        return None
+    # An unseeded source gives other samples for the same input.
+    is_same = Held.at(new, update).snapshot() == Held.at(origin, cache).snapshot()
+    return update if is_same else None
+
+
+def _fits(old: Schema, new: Schema) -> bool:
+    """Whether rows that were stored under one schema can be read under the other."""
+    try:
+        return old.codecs == new.codecs and new.widened(old) == new
+    except Unstorable:
+        return False
