@@ -40,9 +40,11 @@ from materialize import (
     merge,
 )
 from materialize.building import drawing
+from materialize.building.request import make_request
 from materialize.maintenance.convert import convert
 from materialize.maintenance.copy import copy
 from materialize.maintenance.history import compact, delete_tag
+from materialize.maintenance.sharing import share
 from materialize.storage.places import open_store
 from tests.faults.sweep import CRASHED, Fault, run_with
 
@@ -123,16 +125,17 @@ class CacheAndFiles(RuleBasedStateMachine):
         own = [name for row in self.table[1:] for name in self.files_of(row)]
         return Path(data.draw(st.sampled_from([*own, *own, *SHARED])))
 
+    def source(self):
+        return for_each(self.table, samples_of, id="id", files="path")
+
     def build(self, path, n, **options):
-        # As in a new process.
-        weights.cache_clear()
-        source = for_each(self.table, samples_of, id="id", files="path")
         usual = {"workers": 1, "on_stale": "rebuild", "progress": False}
         # A build that may skip runs in another process, so it is asked for only where needed.
         usual["skip_errors"] = 99 if plain_loop(self.table)[1] else 0
         usual["retry_skipped"] = self.may_have_needless_skips
+        # As in a new process.
         weights.cache_clear()
-        return build(source, n, path, **usual | self.options | options)
+        return build(self.source(), n, path, **usual | self.options | options)
 
     def checked_build(self, path, n, **options):
         cache = self.build(path, n, **options)
@@ -232,6 +235,16 @@ class CacheAndFiles(RuleBasedStateMachine):
             self.build(part, n, part=(index, count))
         merged = plain(merge(parts, self.path, overwrite=True))
         assert merged == plain_loop(self.table)[0][: n and len(merged)]
+
+    @rule(n=N, part=st.sampled_from([None, None, (0, 2), (1, 2)]), keeps_its_folder=st.booleans())
+    def a_colleague_builds_and_shares(self, n, part, keeps_its_folder):
+        theirs, team = self.root / f"theirs-{part}", str(self.root / "team")
+        cache = self.build(theirs, n, part=part, cache_from=team)
+        url, _ = share(make_request(self.source(), n, theirs, part=part), team)
+        assert part or plain(load(url))[: len(cache)] == plain(cache)
+        self.options["cache_from"] = team
+        if not keeps_its_folder:
+            shutil.rmtree(theirs)
 
     @precondition(lambda self: self.is_finished())
     @rule()

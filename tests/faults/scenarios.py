@@ -8,7 +8,7 @@ from unittest import mock
 
 import numpy as np
 
-from materialize import CacheNotFoundError, SourceError, build, indexed, load, merge
+from materialize import CacheNotFoundError, SourceError, build, for_each, indexed, load, merge
 from materialize.building.assembly import merger
 from materialize.building.builder import ensure
 from materialize.building.request import make_request
@@ -16,9 +16,10 @@ from materialize.building.stopping import Stopped
 from materialize.maintenance.convert import convert
 from materialize.maintenance.copy import copy
 from materialize.maintenance.history import compact, delete_tag
+from materialize.maintenance.sharing import share
 from materialize.storage.places import open_store
+from tests.support.cohort import crops_of, table
 from tests.support.cohort import make as make_cohort
-from tests.support.cohort import table
 from tests.support.helpers import flip
 from tests.support.packs import new_mirror
 
@@ -93,6 +94,12 @@ def untag(path):
     compact(open_store(path))
 
 
+def share_as(origin, ids, path):
+    request = make_request(for_each(table(ids), crops_of, id="id"), None, origin)
+    with mock.patch("materialize.maintenance.sharing._name_of", return_value=path.name):
+        share(request, str(path.parent))
+
+
 def in_parts(folder, **options):
     for index in range(2):
         make_cohort(table("abcd"), folder / str(index), 10, part=(index, 2), **options)
@@ -130,6 +137,10 @@ def scenarios(format, origin):
         make(new_mirror(origin), 5, seed=1, **own)
         load(origin, local=path)
         make(origin, 8, on_stale="rebuild")
+
+    def before_sharing(path):
+        cohort(path, "abcde", shard_size=None, **own)
+        cohort(origin, "abxde", shard_size=None, **own)
 
     def before_merge_into_bucket(path):
         in_parts(origin, **own)
@@ -205,5 +216,11 @@ def scenarios(format, origin):
         "copy-tagged": Scenario(
             lambda p: with_tags(origin, **own), lambda p: copy(origin, p), has_no_journal=True
         ),
+        "fetch": Scenario(
+            lambda p: cohort(origin, "abcde", **own),
+            lambda p: cohort(p, "xbcda", cache_from=origin),
+            is_update=True,
+        ),
+        "share": Scenario(before_sharing, lambda p: share_as(origin, "abxde", p), is_update=True),
         "local-copy": Scenario(outdated_local_copy, lambda p: load(origin, local=p)),
     }
