@@ -19,7 +19,7 @@ from materialize.building.assembly.assembler import Assembler
 from materialize.building.assembly.order import Limits
 from materialize.building.assembly.recovery import borrowed, listed_gaps, record_of, whole_items
 from materialize.building.checks.remaking import spot_checked
-from materialize.building.inputs import own_reads
+from materialize.building.owners import own_reads
 from materialize.building.planning.plan import Work
 from materialize.building.planning.survey import Found, Stored, as_stored, key_changes
 from materialize.building.planning.updates import compare, moved_skips, without
@@ -124,7 +124,7 @@ def _is_of_source(request: Request, cache: Manifest) -> bool:
 def _checked(request: Request, store: Store, cache: Manifest) -> Stored:
     """Looks at its data files as for a hit, but not at those of inputs that are not asked for."""
     asked = range(len(request.inputs.ids) if request.inputs else 0)
-    input_reads = own_reads(request.recipe.source, asked, cache.input_reads)
+    input_reads = own_reads(request.recipe.source, request.scope, asked, cache.input_reads)
     stored = as_stored(msgspec.structs.replace(cache, input_reads=input_reads), request.scope)
     checked = spot_checked(request, store, Found(stored)).cache
     assert isinstance(checked, Stored)
