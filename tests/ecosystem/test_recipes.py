@@ -1,8 +1,10 @@
-"""Runs each recipe of the docs on small files, through to a batch, and again as a hit."""
+"""Runs each recipe of the docs on small files: to a batch, as a hit, and once the files change."""
 
 import json
 import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import av
@@ -65,8 +67,8 @@ def medicine(rng):
 def detection(rng):
     rows = []
     for number, count in enumerate([0, 2, 0, 1]):
-        cv2.imwrite(new_file(f"images/{number}.png"), photo(number, 48, 64))
-        objects = [{"bbox": rng.integers(1, 20, 4).tolist(), "label": 3} for _ in range(count)]
+        cv2.imwrite(new_file(f"images/{number}.png"), photo(rng.integers(1000), 48, 64))
+        objects = [{"bbox": [4 * box, 2, 10, 12.5], "label": 3} for box in range(count)]
         rows.append({"file_name": f"{number}.png", "objects": objects})
     Path("annotations.json").write_text(json.dumps(rows))
     return {
@@ -79,9 +81,9 @@ def detection(rng):
 def text(rng):
     files = [new_file(f"corpus/{name}.txt") for name in "ab"]
     for file in files:
-        Path(file).write_text(" ".join(rng.choice(PAGE.split(), 500)))
+        Path(file).write_text(PAGE[::-1] if "a." in file else PAGE)
     tokenizer = tokenizers.ByteLevelBPETokenizer()
-    tokenizer.train(files, vocab_size=300, show_progress=False)
+    tokenizer.train(files, vocab_size=int(rng.integers(300, 400)), show_progress=False)
     tokenizer.save("tokenizer.json")
     return {"0": "int32 (4, 128)", "1": "int32 (4, 128)"}
 
@@ -118,7 +120,7 @@ def test_every_recipe_is_run():
 
 
 @pytest.mark.parametrize("name", DATA)
-def test_a_recipe_gives_a_batch_and_is_then_a_hit(name, tmp_path, monkeypatch):
+def test_a_recipe_gives_a_batch_and_follows_its_files(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     expected = DATA[name](np.random.default_rng(0))
     program = STRICT + RECIPES["Recipes"] + RECIPES[name]
@@ -131,3 +133,8 @@ def test_a_recipe_gives_a_batch_and_is_then_a_hit(name, tmp_path, monkeypatch):
     built = contents(cache)
     run_python(write_script("recipe.py", re.sub(r"(?m)^batch = .*", "", program)), env=env)
     assert contents(cache) == built
+
+    if name != "Reinforcement learning":
+        DATA[name](np.random.default_rng(1))
+        again = subprocess.run([sys.executable, "recipe.py"], env=env, capture_output=True)
+        assert b"StaleCacheError" in again.stderr
