@@ -22,6 +22,7 @@ NAMES = (
     "building",
     "cohort",
     "updates",
+    "files",
     "startup",
     "live",
     "slow",

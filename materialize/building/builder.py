@@ -23,20 +23,21 @@ from materialize.building.request import Request
 from materialize.building.run import Run
 from materialize.building.shares import with_share
 from materialize.building.stopping import check_stop
-from materialize.errors import CorruptCacheError, each_warning_once
+from materialize.errors import CorruptCacheError, MaterializeError, each_warning_once, warn
 from materialize.storage.assembly import assembled, is_update, tidied
 from materialize.storage.files import NotWritableError
-from materialize.storage.folder import Folder
-from materialize.storage.manifest import MANIFEST, Manifest
+from materialize.storage.folder import Folder, as_folder
+from materialize.storage.manifest import MANIFEST, Manifest, read_manifest
 from materialize.storage.places import open_store
-from materialize.storage.publish import begin, publish, tidy
+from materialize.storage.publish import begin, publish, put_manifest, tidy
+from materialize.storage.records import ABSENT
 from materialize.storage.stores import Store
 from materialize.storage.transfer import deliver, send_shards, workspace
 
 
 def plan_for(request: Request, store: Store) -> Hit | Work:
     """Raises a refusal. Takes no lock and writes nothing, so a read-only cache is a hit too."""
-    plan = decide(request, spot_checked(request, store, survey(store, request.scope)))
+    plan = decide(request, spot_checked(request, store, survey(store, request)))
     if isinstance(plan, Refusal):
         raise plan.error
     return plan
@@ -62,9 +63,31 @@ def carry_out(request: Request, store: Store, plan: Hit | Work, stop: threading.
             if isinstance(plan, Work):
                 raise
     tidy(store)
+    if plan.as_written:
+        _restate(store, plan.as_written, plan.cache)
     warn_if_reused(request, plan)
     warn_of_skips(request.url, plan.cache)
     return plan.cache
+
+
+def _restate(store: Store, old: Manifest, new: Manifest) -> None:
+    """Until the cache holds the hashes of newly listed files, it cannot notice a change to them."""
+    assert old.inputs and new.inputs
+    is_newly_listed = old.inputs.files != new.inputs.files
+    if is_newly_listed and any(ABSENT in hashes for hashes in new.inputs.files):
+        # This machine lacks the data. One that has it will do this.
+        return
+    folder = as_folder(store)
+    try:
+        with folder.locked() if folder else contextlib.nullcontext():
+            if read_manifest(store) == old:
+                put_manifest(store, new)
+    except (OSError, MaterializeError) as error:
+        if is_newly_listed:
+            warn(
+                f"The cache at {store.url} was built without files=, and cannot be written now "
+                f"({error}). A change to those files may go unnoticed until a call can write there."
+            )
 
 
 def _build_in(

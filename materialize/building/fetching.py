@@ -125,7 +125,7 @@ def _checked(request: Request, store: Store, cache: Manifest) -> Stored:
     """Looks at its data files as for a hit, but not at those of inputs that are not asked for."""
     asked = range(len(request.inputs.ids) if request.inputs else 0)
     input_reads = own_reads(request.recipe.source, request.scope, asked, cache.input_reads)
-    stored = as_stored(msgspec.structs.replace(cache, input_reads=input_reads), request.scope)
+    stored = as_stored(msgspec.structs.replace(cache, input_reads=input_reads), request)
     checked = spot_checked(request, store, Found(stored)).cache
     assert isinstance(checked, Stored)
     return checked

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from materialize.errors import warn
 from materialize.keys.code import short_hash
 from materialize.keys.files import file_digests, files_in, folder_digests, tick_of
 from materialize.keys.source_key import SourceKey
@@ -47,14 +48,58 @@ def identify(
         ids.append(_label(value, digest) if name is None else name)
         seeds.append(digest if name is None else id_digest)
     refuse_repeated(seeds, ids)
-    identities = (short_hash(seed + value) for seed, value in zip(seeds, values, strict=True))
     recorded = Inputs(
         tuple(ids),
-        tuple(identity[:_HASH_LENGTH] for identity in identities),
+        _identities(seeds, values),
         _file_hashes(source.files, share),
         _column_types(counted),
     )
+    _warn_of_missing_files(source.inputs, ids, share, ignored)
     return replace(source, ids=ids, seeds=seeds, file_hashes=recorded.files), recorded
+
+
+def _identities(seeds: Sequence[str], values: Sequence[str]) -> tuple[str, ...]:
+    pairs = zip(seeds, values, strict=True)
+    return tuple(short_hash(seed + value)[:_HASH_LENGTH] for seed, value in pairs)
+
+
+def restated(
+    held: Inputs, wanted: Inputs, source: ForEach, keyed: SourceKey, ignored: set[str]
+) -> Inputs:
+    """A cache's inputs as they would be had it been built with today's `ignore=` and `files=`.
+
+    Neither changes a sample. An input without an id is seeded by its row, and so stays as it is.
+    """
+    values, files = held.values, held.files
+    if counted_then := {name for name in ignored if ascii(name) in held.columns}:
+        rows = [_counted_part(value, ignored - counted_then) for value in source.inputs]
+        as_then = _identities(source.seeds, keyed.value_digests(rows))
+        now = dict(zip(as_then, wanted.values, strict=True))
+        values = tuple(now.get(value, value) for value in values)
+    if values == held.values and (any(files) or not any(wanted.files)):
+        return held
+    if not any(files):
+        listed = dict(zip(wanted.values, wanted.files, strict=True))
+        files = tuple(listed.get(value, "") for value in values)
+    columns = {name: kind for name, kind in held.columns.items() if name not in map(ascii, ignored)}
+    return Inputs(held.ids, values, files, columns)
+
+
+def _warn_of_missing_files(
+    rows: Sequence[Any], ids: Sequence[InputId], share: range, ignored: set[str]
+) -> None:
+    """An ignored path may be wrong, and its input is then a hit as if its file were elsewhere."""
+    for column in sorted(ignored):
+        cells = {at: rows[at].get(column) for at in share if type(rows[at]) is dict}
+        paths = {at: cell for at, cell in cells.items() if isinstance(cell, str | os.PathLike)}
+        missing = [at for at, path in paths.items() if not os.path.exists(path)]
+        if 0 < 2 * len(missing) <= len(paths):
+            more = f", and so do {len(missing) - 1:,} more" if len(missing) > 1 else ""
+            warn(
+                f"Input {ids[missing[0]]!r} names a file that does not exist, "
+                f"{os.fspath(paths[missing[0]])}{more}. Column {column!r} is in ignore=, so its "
+                "stored samples are served all the same. Check that path."
+            )
 
 
 def _counted_part(value: Any, ignored: set[str]) -> Any:

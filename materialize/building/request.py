@@ -1,28 +1,31 @@
 """What a build was asked for. Its arguments are checked here, before anything runs."""
 
 import contextlib
+import functools
+import itertools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
 
-from materialize.building.inputs import columns_among, identify
+from materialize.building.inputs import columns_among, identify, restated
 from materialize.building.options import BuildOptions, checked_options
 from materialize.errors import MaterializeError, SourceError, UsageError
 from materialize.keys.code import short_hash
 from materialize.keys.key import Key
 from materialize.keys.scope import ReadScope
-from materialize.keys.source_key import SourceKey
+from materialize.keys.source_key import SIGNATURE, SourceKey, signature_ingredient
 from materialize.limits import flag, whole_number
 from materialize.schema.codecs import lossy_ingredients
 from materialize.schema.fields import codec_of_each_field
+from materialize.schema.samples import Signature, Spec
 from materialize.sources.for_each import ForEach
 from materialize.sources.kinds import Kind, core_of, kind_of, name_of, wants_rng
 from materialize.sources.recipe import Recipe
 from materialize.storage.folder import Folder
-from materialize.storage.manifest import read_manifest
+from materialize.storage.manifest import Manifest, read_manifest
 from materialize.storage.places import PathLike, default_root, open_store
 from materialize.storage.records import Inputs, Part, share_of
 
@@ -39,6 +42,8 @@ class Request:
     scope: ReadScope
     # What a `for_each` source's inputs are now.
     inputs: Inputs | None = None
+    # Gives a cache's inputs as they would be with this request's `ignore=` and `files=`.
+    restate: Callable[[Inputs], Inputs] | None = None
     # The snapshots of the caches that the source holds, for the log.
     derived_from: tuple[str, ...] = ()
     # Whether a trainer reads the samples as they come.
@@ -116,11 +121,14 @@ def make_request(
     columns = columns_among(recipe.source, options.ignore)
     ignore = [name for name in options.ignore if name not in columns]
     keyed = SourceKey(recipe, options.version, options.depends_on, url, ignore, lossy)
-    recipe, inputs = keyed.recipe, None
+    recipe, inputs, restate = keyed.recipe, None, None
     if isinstance(recipe.source, ForEach):
         share = share_of(len(recipe.source.inputs), *(options.part or (0, 1)))
         named, inputs = identify(recipe.source, keyed, share, columns)
         recipe = replace(recipe, source=replace(named, cycles=refresh))
+        restate = functools.partial(
+            restated, wanted=inputs, source=named, keyed=keyed, ignored=columns
+        )
     return Request(
         recipe=recipe,
         key=keyed.key,
@@ -130,6 +138,7 @@ def make_request(
         refresh=refresh,
         scope=keyed.scope,
         inputs=inputs,
+        restate=restate,
         derived_from=keyed.derived_from,
         is_live=is_live,
         running=keyed.running,
@@ -191,17 +200,26 @@ def _default_url(source: Any, key: Key, part: tuple[int, int] | None) -> str:
     folder = default_root() / default_name(source, key, part)
     if folder.exists():
         return str(folder)
-    released = (
-        default_root() / f"{_stem(source, part)}-{digest[:16]}" for digest in key.released_digests()
-    )
-    return str(next((one for one in released if _holds_source(Folder(one), key)), folder))
+    undeclared = Key({name: one for name, one in key.ingredients.items() if name != SIGNATURE})
+    digests = itertools.chain([undeclared.digest], key.released_digests())
+    others = (default_root() / f"{_stem(source, part)}-{digest[:16]}" for digest in digests)
+    return str(next((one for one in others if _holds_source(Folder(one), key)), folder))
 
 
 def _holds_source(folder: Folder, key: Key) -> bool:
     with contextlib.suppress(MaterializeError):
         if stored := read_manifest(folder) or folder.read_draft():
-            return not key.changes_since(stored.ingredients, stored.details)
+            return not key.changes_since(ingredients_of(stored, key), stored.details)
     return False
+
+
+def ingredients_of(stored: Manifest, key: Key) -> Mapping[str, str]:
+    """To compare with `key`. Declaring the signature that was inferred changes no sample."""
+    if SIGNATURE not in key.ingredients or SIGNATURE in stored.ingredients or not stored.schema:
+        return stored.ingredients
+    specs = tuple(Spec(field.dtype, field.shape) for field in stored.schema.fields)
+    inferred = signature_ingredient(Signature(stored.schema.tree, specs))
+    return {**stored.ingredients, SIGNATURE: inferred}
 
 
 def _check_source(recipe: Recipe, n: int | None, options: BuildOptions) -> None:

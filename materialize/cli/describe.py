@@ -189,7 +189,7 @@ def _input_changes(store: Store, job: Job) -> list[str] | None:
     """How the inputs that the config's source has now differ, or None if that is not known."""
     try:
         with opened_quietly(job) as request:
-            stored = survey(store, request.scope).cache
+            stored = survey(store, request).cache
             if request.inputs is None or not isinstance(stored, Stored):
                 return None
             return compare(request, stored).lines()

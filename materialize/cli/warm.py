@@ -109,7 +109,7 @@ def _status_of(
 
 def _has_full_window(job: Job) -> bool:
     with job.opened(refresh=True) as request:
-        found = survey(open_store(request.url), request.scope).cache
+        found = survey(open_store(request.url), request).cache
     if not isinstance(found, Stored) or changes_of(request, found):
         return False
     return found.manifest.count >= (request.n or 0) or found.manifest.ended
@@ -161,7 +161,7 @@ class _State(NamedTuple):
 
 
 def _state_of(request: Request, store: Store) -> _State:
-    found = spot_checked(request, store, survey(store, request.scope))
+    found = spot_checked(request, store, survey(store, request))
     plan = decide(request, found)
     if isinstance(plan, Hit):
         warn_if_reused(request, plan)

@@ -4,6 +4,7 @@ That memory only saves time. If it is missing, read-only, busy or damaged, files
 """
 
 import contextlib
+import functools
 import hashlib
 import os
 import sqlite3
@@ -31,6 +32,9 @@ _READ_BYTES = 1 << 17
 # Above the first size a file is sampled, and above the second it is never read whole.
 LARGE_FILE, _HUGE_FILE = 1 << 24, 1 << 28
 _SAMPLES, _SAMPLE_BYTES = 64, 1 << 16
+_SMALL_FILE = 1 << 18
+
+_unsaved: "list[Entry]" = []
 
 
 def file_digests(paths: Iterable[str | os.PathLike[str]]) -> list[str | None]:
@@ -83,6 +87,37 @@ def _one_by_one(paths: list[str], stamps: list[str]) -> _Hashed:
     finally:
         remember(learned)
     return _Hashed(digests, are_lasting)
+
+
+def digests_as_read(paths: Sequence[str]) -> list[str | None]:
+    """`file_digests` for a few absolute paths at a time, over and over. End with `save_digests`.
+
+    A small file is quicker to hash than to look up, and many are quicker to remember at once.
+    """
+    digests = {}
+    for path in paths:
+        status = regular_file(path)
+        if status and status.st_size <= _SMALL_FILE and has_settled(status):
+            digests[path] = _of_small_file(os.fsencode(path), stamp_of(status))
+    others = [path for path in paths if path not in digests]
+    digests.update(zip(others, file_digests(others) if others else (), strict=True))
+    if len(_unsaved) >= _LONG_LIST:
+        save_digests()
+    return [digests[path] for path in paths]
+
+
+@functools.lru_cache(1 << 14)
+def _of_small_file(name: bytes, stamp: str) -> str | None:
+    digest = _content(name)
+    if digest and _stamp(name) == stamp:
+        _unsaved.append(Entry(name, stamp, digest))
+    return digest
+
+
+def save_digests() -> None:
+    entries = _unsaved[:]
+    del _unsaved[: len(entries)]
+    remember(entries)
 
 
 def sampled_digest(path: str, recorded: str = "") -> str | None:

@@ -18,7 +18,15 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from materialize.keys.files import LARGE_FILE, file_digests, regular_file, sampled_digest, stamp_of
+from materialize.keys.files import (
+    LARGE_FILE,
+    digests_as_read,
+    file_digests,
+    regular_file,
+    sampled_digest,
+    save_digests,
+    stamp_of,
+)
 from materialize.keys.libraries.caches import INPUTS, SAMPLES, entry_for, entry_now
 from materialize.keys.native import Listener
 from materialize.keys.scope import ReadScope
@@ -116,7 +124,7 @@ class Watcher:
         native = ((path, regular_file(path)) for path in paths if self._seen[path].is_native)
         large = {path for path, status in native if status and status.st_size > LARGE_FILE}
         others = [path for path in paths if path not in large]
-        digests = dict(zip(others, file_digests(others), strict=True))
+        digests = dict(zip(others, digests_as_read(others), strict=True))
         return digests | {path: sampled_digest(path) for path in large}
 
     def _entry(self, path: str, digest: str | None) -> str | None:
@@ -246,6 +254,8 @@ def listening(scope: ReadScope) -> Iterator[Listener]:
             held.users -= 1
             if not held.users:
                 _listeners.pop(key).listener.close()
+        with _unwatched():
+            save_digests()
 
 
 @functools.cache

@@ -19,12 +19,15 @@ from materialize.keys.places import parse_ignore, spelling, unmatched_error
 from materialize.keys.project import Project, Rules, is_cache
 from materialize.keys.scope import ReadScope, accounts_for, has_filled_memo, reader_named
 from materialize.keys.walker import CHECK, Walker
+from materialize.schema.samples import Signature
 from materialize.sources.adapters import history_of
 from materialize.sources.for_each import ForEach
 from materialize.sources.indexed import Indexed
 from materialize.sources.kinds import Kind, kind_of
 from materialize.sources.recipe import Recipe, find_own_generators
 from materialize.text import valid_unicode
+
+SIGNATURE = "signature"
 
 
 class SourceKey:
@@ -263,9 +266,12 @@ def _option_ingredients(recipe: Recipe, version: str | None) -> dict[str, str]:
     if recipe.batched is not None and not is_the_default:
         ingredients["batched"] = str(recipe.batched)
     if recipe.signature:
-        names, specs = recipe.signature.tree.paths(), recipe.signature.specs
-        ingredients["signature"] = ascii([*zip(names, map(tuple, specs), strict=True)])
+        ingredients[SIGNATURE] = signature_ingredient(recipe.signature)
     return ingredients
+
+
+def signature_ingredient(signature: Signature) -> str:
+    return ascii([*zip(signature.tree.paths(), map(tuple, signature.specs), strict=True)])
 
 
 def _unseeded_places(recipe: Recipe, rules: Rules) -> tuple[int, ...]:

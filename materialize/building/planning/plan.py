@@ -35,6 +35,8 @@ class Hit:
     cache: Manifest
     # How the cache differs from the request, if on_stale="reuse" lets it pass.
     reused_despite: tuple[str, ...] = ()
+    # What is on disk, if that does not say it in the terms of the request.
+    as_written: Manifest | None = None
 
 
 @dataclass(frozen=True)
@@ -112,7 +114,7 @@ def _hit_or_refusal(request: Request, finished: Stored) -> Hit | Refusal | None:
         return None
     changes = changes_of(request, finished)
     if not update.is_needed:
-        return Hit(cache, changes)
+        return Hit(cache, changes, None if changes else finished.as_written)
     if on_stale == "reuse" and (changes or update.is_stale):
         return Hit(cache, (*changes, *update.lines()))
     return None

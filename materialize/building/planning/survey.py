@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from materialize.building.request import Request
+import msgspec
+
+from materialize.building.request import Request, ingredients_of
 from materialize.errors import CorruptCacheError, StaleCacheError
 from materialize.keys.reads import changed_files
-from materialize.keys.scope import ReadScope
 from materialize.schema.codecs import lossy_ingredients
 from materialize.storage.folder import DAMAGE_NOTE, as_folder
 from materialize.storage.journal import with_chunk_records
@@ -31,6 +32,8 @@ class Stored:
     has_samples: bool = True
     # The changed files among those that were read for one input alone.
     changed_input_files: tuple[str, ...] = ()
+    # What is on disk, if `manifest` has its inputs in the terms of a later `ignore=` or `files=`.
+    as_written: Manifest | None = None
 
 
 @dataclass(frozen=True)
@@ -43,8 +46,8 @@ class Found:
     earlier_drafts: tuple[Stored, ...] = ()
 
 
-def survey(store: Store, scope: ReadScope) -> Found:
-    cache, folder = _cache(store, scope), as_folder(store)
+def survey(store: Store, request: Request) -> Found:
+    cache, folder = _cache(store, request), as_folder(store)
     if folder is None:
         return Found(cache)
     try:
@@ -53,15 +56,15 @@ def survey(store: Store, scope: ReadScope) -> Found:
         return Found(cache, error)
     if draft is None:
         return Found(cache)
-    earlier = tuple(as_stored(one, scope) for one in folder.earlier_drafts())
+    earlier = tuple(as_stored(one, request) for one in folder.earlier_drafts())
     has_samples = folder.committed(draft) > 0 or bool(earlier)
     unfinished = replace(
-        as_stored(with_chunk_records(folder, draft), scope), has_samples=has_samples
+        as_stored(with_chunk_records(folder, draft), request), has_samples=has_samples
     )
     return Found(cache, unfinished, earlier)
 
 
-def _cache(store: Store, scope: ReadScope) -> Stored | CorruptCacheError | None:
+def _cache(store: Store, request: Request) -> Stored | CorruptCacheError | None:
     try:
         manifest = read_manifest(store)
     except CorruptCacheError as error:
@@ -69,12 +72,15 @@ def _cache(store: Store, scope: ReadScope) -> Stored | CorruptCacheError | None:
     if manifest is None:
         return None
     damaged = DAMAGE_NOTE in store.sizes() or bool(evident_damage(store, manifest))
-    return replace(as_stored(manifest, scope), damaged=damaged)
+    return replace(as_stored(manifest, request), damaged=damaged)
 
 
-def as_stored(manifest: Manifest, scope: ReadScope) -> Stored:
+def as_stored(manifest: Manifest, request: Request) -> Stored:
+    scope, held = request.scope, manifest.inputs
+    inputs = request.restate(held) if request.restate and held else held
     return Stored(
-        manifest,
+        manifest if inputs is held else msgspec.structs.replace(manifest, inputs=inputs),
+        as_written=None if inputs is held else manifest,
         changes=tuple(changed_files(scope, manifest.reads).values()),
         changed_input_files=tuple(changed_files(scope, manifest.input_reads)),
     )
@@ -82,7 +88,7 @@ def as_stored(manifest: Manifest, scope: ReadScope) -> Stored:
 
 def key_changes(request: Request, stored: Manifest) -> list[str]:
     """There are none if the keys differ only in what `ignore` names, or in their release."""
-    return request.key.changes_since(stored.ingredients, stored.details)
+    return request.key.changes_since(ingredients_of(stored, request.key), stored.details)
 
 
 def differences(request: Request, stored: Manifest) -> list[str]:
