@@ -1,10 +1,9 @@
 """`warm --cache-to`: puts a cache where `cache_from=` finds it, and sends only what is lacking."""
 
+import functools
 import os
 import re
-import tempfile
 from dataclasses import replace
-from pathlib import Path
 
 import msgspec
 
@@ -27,7 +26,14 @@ from materialize.storage.assembly import (
     segments_of,
 )
 from materialize.storage.manifest import Manifest, readable_manifest
-from materialize.storage.places import default_root, open_store, same_place
+from materialize.storage.places import (
+    empty,
+    open_store,
+    remove_if_empty,
+    same_place,
+    staging_folder,
+)
+from materialize.storage.publish import tidy
 from materialize.storage.records import conflicts
 from materialize.storage.snapshots import Held
 from materialize.storage.stores import LocalStore, Store
@@ -41,9 +47,13 @@ def share(request: Request, place: str) -> tuple[str, int]:
     target = open_store(f"{place.rstrip('/')}/{_name_of(request)}", for_copy=True)
     if same_place(origin, target):
         return target.url, 0
-    return target.url, with_current_manifest(
-        origin, lambda one: _send(request, one, origin, target)
-    )
+    scratch = staging_folder(target.subfolder("new shards"))
+    with scratch.locked(lambda: None):
+        send = functools.partial(_send, request, origin, target, scratch)
+        sent = with_current_manifest(origin, send)
+        empty(scratch)
+    remove_if_empty(scratch)
+    return target.url, sent
 
 
 def _name_of(request: Request) -> str:
@@ -53,18 +63,18 @@ def _name_of(request: Request) -> str:
     return name if own == name else f"{name}-{own}"
 
 
-def _send(request: Request, cache: Manifest, origin: Store, target: Store) -> int:
+def _send(
+    request: Request, origin: Store, target: Store, scratch: LocalStore, cache: Manifest
+) -> int:
     made = msgspec.structs.replace(cache.origin, made=time_made(origin, cache))
     cache, old = msgspec.structs.replace(cache, origin=made), readable_manifest(target)
     is_whole = old is not None and not evident_damage(target, old)
     if old and is_whole and old.key == cache.key:
         if _holds_all_of(Held.at(target, old), Held.at(origin, cache)):
+            tidy(target)
             return 0
-        default_root().mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=default_root()) as scratch:
-            new_shards = LocalStore(Path(scratch))
-            if update := _as_update(request, cache, origin, old, target, new_shards):
-                return transfer(update, new_shards, target, trust_listed=True)
+        if update := _as_update(request, cache, origin, old, target, scratch):
+            return transfer(update, scratch, target, trust_listed=True)
     return transfer(cache, origin, target, trust_listed=is_whole)
 
 
