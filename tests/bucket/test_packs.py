@@ -10,6 +10,7 @@ import tensorflow as tf
 from materialize import CorruptCacheError, build, concat, for_each, load
 from materialize.maintenance.catalog import prune
 from materialize.maintenance.copy import copy
+from materialize.storage.folder import KEPT
 from materialize.storage.manifest import MANIFEST
 from materialize.storage.packs import PACKS
 from materialize.storage.stores import LocalStore
@@ -137,7 +138,7 @@ def fetched(monkeypatch):
 
     def noting(store, name):
         content = read(store, name)
-        sizes.append(len(content) * (name != MANIFEST))
+        sizes.append(len(content) * (not name.startswith((MANIFEST, KEPT))))
         return content
 
     monkeypatch.setattr(LocalStore, "read", noting)
@@ -194,7 +195,7 @@ def test_a_damaged_source_is_not_packed(path, mirror):
 def test_packs_that_no_manifest_lists_are_removed_and_other_files_stay(numbers, mirror, tmp_path):
     (mirror / PACKS / "notes.txt").write_text("mine")
     (fresh := tmp_path / "fresh" / PACKS).mkdir(parents=True)
-    counted(30, tmp_path / "other", format="hdf5")
+    cohort.make(cohort.table("ab"), tmp_path / "other", format="hdf5")
     copy(tmp_path / "other", mirror, overwrite=True), copy(tmp_path / "other", fresh.parent)
     assert contents(mirror) == contents(fresh.parent)
     assert contents(mirror / PACKS) == contents(fresh) | {"notes.txt": b"mine"}

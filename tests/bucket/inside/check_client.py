@@ -1,6 +1,7 @@
 """Builds, reads and copies through TensorFlow's real gs:// client."""
 
 import collections
+import gc
 import json
 import subprocess
 import sys
@@ -11,8 +12,10 @@ import tensorflow as tf
 
 from materialize import CacheNotFoundError, CorruptCacheError, build, for_each, indexed, load
 from materialize.maintenance.copy import copy
+from materialize.maintenance.history import compact, delete_tag
 from materialize.storage.manifest import MANIFEST
 from materialize.storage.packs import PACKS
+from materialize.storage.places import open_store
 from tests.bucket.server import Fault
 from tests.support.bare_worker import bare_worker
 from tests.support.caches import counted
@@ -165,19 +168,26 @@ def test_an_interrupted_upload_is_no_cache_and_resumes(bucket, name, url, local)
     bucket.configure()
     assert 0 < copy(local.path, url) <= 1.01 * COUNT * SAMPLE_BYTES - arrived
     load(url).verify()
+    # TensorFlow tries a failed upload again when its file is collected, as in the next test.
+    gc.collect()
 
 
-def test_an_update_sends_under_a_tenth_and_leaves_nothing_behind(bucket, name, url, path):
+def test_an_update_sends_under_a_tenth_and_compact_leaves_nothing_behind(bucket, name, url, path):
     def update(slides, place):
         options = {"shard_size": 80_000, "on_stale": "rebuild", **QUIET}
         return build(for_each(slides, crops, id=int), None, place, **options)
 
     slides = [*range(40)]
-    update(slides, url)
+    old = update(slides, url)
     first, objects = moved(bucket.take_requests(), "upload"), len(bucket.sizes(f"{name}/"))
     slides[7] = 99
     cache = update(slides, url)
     assert 0 < moved(bucket.take_requests(), "upload") < first / 10
+    assert labels(old.dataset(batch_size=8)) == np.repeat(range(40), 4).tolist()
+    old.tag("before")
+    compact(open_store(url))
+    assert labels(load(url, at="before").dataset(batch_size=8)) == labels(old.dataset(batch_size=8))
+    delete_tag(open_store(url), "before")
     assert len(bucket.sizes(f"{name}/")) == objects
     assert labels(cache.dataset(batch_size=8)) == np.repeat(slides, 4).tolist()
 
