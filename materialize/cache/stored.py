@@ -64,12 +64,16 @@ class StoredCache:
     @classmethod
     def opened(cls, store: Store, manifest: Manifest, count: int) -> "StoredCache":
         assert manifest.schema
-        cache = cls(store, manifest, count, manifest.schema, mark=reader_mark(store, manifest))
-        table_bytes = rows_to_read(cache.spans()) * Columns(cache.schema).row_bytes
-        if table_bytes <= (_EAGER_TABLE_BYTES if store.is_local else 0):
+        schema, spans, digest = manifest.schema, cut(manifest.spans(store), 0, count), None
+        unlisted = rows_to_read(spans)
+        if unlisted * Columns(schema).row_bytes <= (_EAGER_TABLE_BYTES if store.is_local else 0):
             with contextlib.suppress(CorruptCacheError):
-                return replace(cache, known_digest=cache.digest())
-        return cache
+                digest = digest_of(schema, spans)
+        is_whole = count == manifest.count and not unlisted
+        snapshot = digest.snapshot(schema) if digest and is_whole else ""
+        return cls(
+            store, manifest, count, schema, digest, mark=reader_mark(store, manifest, snapshot)
+        )
 
     def spans(self) -> list[Span]:
         return cut(self.manifest.spans(self.store), 0, self.count)

@@ -53,7 +53,9 @@ def is_ours(name: str) -> bool:
 
 def names_with(start: str, store: Store) -> set[str]:
     """Of one kind of the files that keep snapshots."""
-    return {name for name in store.sizes() if name.startswith(start) and _KEEPING.fullmatch(name)}
+    # In a local folder, `sizes` looks up every file, and each hit comes here.
+    names = os.listdir(store.url) if store.is_local and os.path.isdir(store.url) else store.sizes()
+    return {name for name in names if name.startswith(start) and _KEEPING.fullmatch(name)}
 
 
 def refuse_foreign(store: Store) -> None:

@@ -170,12 +170,12 @@ def _mark_name(cache: Held) -> str:
     return snapshot or " ".join(f"{one.block.table} {one.low} {one.high}" for one in cache.spans)
 
 
-def reader_mark(store: Store, manifest: Manifest) -> ReaderMark | None:
-    """While it lives, an update keeps this snapshot."""
+def reader_mark(store: Store, manifest: Manifest, snapshot: str = "") -> ReaderMark | None:
+    """While it lives, an update keeps this manifest. Give its `snapshot` if that is at hand."""
     folder = as_folder(store)
     if folder is None or manifest.replaced:
         return None
-    return ReaderMark(folder.path, _mark_name(Held.at(store, manifest)))
+    return ReaderMark(folder.path, snapshot or _mark_name(Held.at(store, manifest)))
 
 
 def has_reader(store: Store, manifest: Manifest) -> bool:

@@ -187,8 +187,9 @@ def test_bad_input(path, tmp_path):
     for name in ("", 52, "\ud800"):
         with pytest.raises(UsageError, match="must be text"):
             cache.tag(name)
-    with pytest.raises(UsageError, match="A view"):
-        cache.select([0]).tag("view")
+    for view in (cache.select([0]), cache.with_fields(score=[*range(6)])):
+        with pytest.raises(UsageError, match="A view"):
+            view.tag("view")
 
 
 @pytest.mark.parametrize("pattern", ["materialize.tag-*", "materialize.snapshot-*"])

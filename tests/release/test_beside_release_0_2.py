@@ -28,6 +28,8 @@ from materialize import StaleCacheError, concat
 tiles = make("tiles", "ab")
 view = concat([tiles, tiles]).select([int(sys.argv[1]), 7]).split([0.5, 0.5], seed=1)[0]
 view = concat([view, tiles.select([int(sys.argv[1])])])
+if sys.argv[1] == "2":
+    tiles = tiles.with_fields(score=np.arange(6))
 
 def of_all():
     yield from tiles
@@ -79,6 +81,7 @@ def test_its_second_stages_are_hits_until_their_samples_differ(run, tmp_path):
     before = {name: contents(tmp_path / name) for name in ("all", "view", "path", "itself")}
     assert run("current", SECOND_STAGE, "0") == []
     assert run("current", SECOND_STAGE, "1") == ["view", "itself"]
+    assert "all" in run("current", SECOND_STAGE, "2")
     assert {name: contents(tmp_path / name) for name in before} == before
 
 

@@ -147,6 +147,9 @@ def _released(cache: Any) -> Any:
     reader = _with_arguments("cache.reader.ViewReader", view)
     # That release had no added fields, so a view that has some matches none of its keys.
     added = {"_added": cache.snapshot} if cache._fields.added else {}
+    if cache._fields.added:
+        # That release had no such view, so it must equal nothing that it hashed.
+        reader = cache.snapshot
     return _with_state("cache.cache.Cache", _reader=reader, _count=len(cache), **added)
 
 
