@@ -19,13 +19,14 @@ from materialize.reading.arrays import ArrayReader
 from materialize.schema.fields import Field
 from materialize.storage.block import Span, cut
 from materialize.storage.folder import DAMAGE_NOTE
+from materialize.storage.kept import holds_in, version_of
 from materialize.storage.manifest import Manifest
 from materialize.storage.records import InputId
 from materialize.storage.segment import empty_inputs
 from materialize.storage.sizes import field_sizes
 from materialize.storage.snapshots import rows_to_read, snapshot_of
 from materialize.storage.stores import Store
-from materialize.storage.verify import any_damage, damage_error, evident_damage
+from materialize.storage.verify import any_damage, damage_error, evident_damage, wrong_bytes
 from materialize.text import counted
 
 # A bucket sends far more than is asked of it, so a larger cache there is only described.
@@ -254,9 +255,23 @@ def verify(path: str, config: str | None) -> None:
     manifest, damage = inspected_manifest(store, any_damage)
     if damage:
         raise note_damage(store, damage)
+    _verify_tags(store, manifest)
     size = format_size(stored_bytes(manifest))
     click.echo(f"{store.url} is intact: {counted(manifest.count, 'sample')}, {size}.")
     if DAMAGE_NOTE in store.sizes():
         # The files have been restored since an earlier check.
         with contextlib.suppress(OSError):
             store.remove(DAMAGE_NOTE)
+
+
+def _verify_tags(store: Store, current: Manifest) -> None:
+    checked, lines = set(current.files), []
+    for hold in holds_in(store):
+        shown, kept, _ = version_of(store, hold)
+        damage = wrong_bytes(shown, tuple(one for one in kept.shards if one.table not in checked))
+        checked.update(kept.files)
+        needs = f"The tag {hold.tag!r} needs it."
+        lines += [f"{store.url}/{name} {what}. {needs}" for name, what in damage.items()]
+    if lines:
+        remedy = "No build remakes a tag's samples. Restore them from a copy, or delete the tag."
+        raise CorruptCacheError("\n".join([*lines, remedy]))

@@ -16,7 +16,7 @@ from click.testing import CliRunner
 from materialize import MaterializeWarning, SourceError, build, for_each, load
 from materialize.cli.main import main
 from tests.support.cohort import make, slides_in, table
-from tests.support.helpers import run_python, write_script
+from tests.support.helpers import flip, run_python, write_script
 from tests.support.packs import new_mirror, objects
 
 WITHDRAWN = "patient-who-withdrew"
@@ -153,6 +153,16 @@ def test_compact_names_a_reader_that_still_holds_an_input(path):
     assert "A running reader still holds" in cli("compact", path)
     del running
     assert "still" not in cli("compact", path) and not has_withdrawn(path)
+
+
+def test_verify_reads_what_only_a_tag_needs(path):
+    update("a", path)
+    cli("tag", path, "week")
+    (table_file,) = path.glob("*.rows")
+    update("b", path)
+    cli("verify", path)
+    flip(table_file)
+    assert f"{table_file} fails its checksum. The tag 'week'" in cli("verify", path, status=1)
 
 
 def numbers(number):
