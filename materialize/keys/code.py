@@ -96,8 +96,7 @@ def short_hash(data: str | bytes) -> str:
 def facts_of(code: CodeType, in_magic: bool = False) -> CodeFacts:
     """With `in_magic`, the code's text is looked for among the arguments of IPython's magics."""
     codes = list(_nested(code))
-    instructions = (op for inner in codes for op in dis.get_instructions(inner))
-    ops = [op for op in instructions if op.opname != "EXTENDED_ARG"]
+    ops = [op for inner in codes for op in _instructions(inner)]
     global_names = {op.argval for op in ops if op.opname in _GLOBAL_LOADS}
     texts = set(_texts(constant for inner in codes for constant in inner.co_consts))
     sources = _texts_in_magics(code.co_name) if in_magic else _texts_of_file(code.co_filename)
@@ -117,6 +116,12 @@ def facts_of(code: CodeType, in_magic: bool = False) -> CodeFacts:
         only_records=tree is not None and _only_records(tree),
         calls=frozenset(() if tree is None else _calls(tree)),
     )
+
+
+@functools.lru_cache(maxsize=256)
+def _instructions(code: CodeType) -> list[dis.Instruction]:
+    """A build walks its source twice, and this is most of the cost."""
+    return [op for op in dis.get_instructions(code) if op.opname != "EXTENDED_ARG"]
 
 
 def _imports(ops: list[dis.Instruction]) -> Iterator[Import]:

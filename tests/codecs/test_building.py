@@ -120,14 +120,14 @@ def test_a_value_out_of_range_stops_the_build_at_that_sample(path):
         build(indexed(brighter), 9, path, codecs={"flow": "uint8@0..1"}, workers=1)
 
 
-def test_an_unfinished_build_declares_format_2(path):
+def test_an_unfinished_build_declares_format_3(path):
     def source():
         yield crop(0)
         raise KeyError
 
     with pytest.raises(SourceError):
         build(source, 5, path, codecs={"mask": "zlib"})
-    assert json.loads(next(path.rglob("draft.json")).read_text())["format_version"] == 2
+    assert json.loads(next(path.rglob("draft.json")).read_text())["format_version"] == 3
 
 
 def test_an_unknown_codec_or_field_is_refused_at_once(path, make, log):

@@ -91,7 +91,6 @@ def test_a_new_build_has_the_released_key_and_samples(name, path):
     assert pins.as_json(list(load(path))) == PINNED[f"samples of v2-{name}"]
 
 
-@pytest.mark.filterwarnings("ignore:start= resumes this epoch only")
 @pytest.mark.parametrize("reading", release.READINGS)
 def test_seeded_orders(caches, reading):
     assert release.order(caches, reading) == PINNED[f"order with {reading}"]

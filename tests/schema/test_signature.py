@@ -18,7 +18,7 @@ BFLOAT16 = numpy_dtype("bfloat16")
 
 
 def conformed(value, spec):
-    ((schema, (shape,), (data,), _),) = encode(value, parse_signature(spec), False)
+    ((schema, (shape,), (data,), *_),) = encode(value, parse_signature(spec), False)
     schema.validate()
     return decode(schema.fields[0], shape, data)
 
