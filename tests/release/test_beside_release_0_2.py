@@ -89,3 +89,25 @@ def test_it_reads_and_extends_a_cache_with_digests_and_raw_checks(run):
     run("current", f"{FIRST_STAGE}\nmake('tiles', 'ab')")
     assert run("released", READ_AND_EXTEND, "abc") == ["6", "9"]
     assert run("current", READ_AND_EXTEND, "abcd") == ["9", "12"]
+
+
+TRY_TO_READ = f"""{FIRST_STAGE}
+from materialize import MaterializeError
+
+try:
+    print(*load("tiles").input_ids()[::3])
+except MaterializeError as error:
+    print("upgrade" in str(error))
+"""
+
+
+def test_it_refuses_a_cache_with_runs_until_that_is_compacted(run):
+    update = """
+source = for_each(list("cba"), tiles_of)
+build(source, None, "tiles", workers=1, on_stale="rebuild")
+"""
+    run("released", f"{FIRST_STAGE}\nbuild(for_each(list('abc'), tiles_of), None, 'tiles')")
+    run("current", FIRST_STAGE + update)
+    assert run("released", TRY_TO_READ) == ["True"]
+    run("current", "from materialize.cli.main import main; main(['compact', 'tiles'])")
+    assert run("released", TRY_TO_READ) == ["c", "b", "a"]
