@@ -4,7 +4,7 @@ The names below are the public surface. Every submodule is private.
 """
 
 from materialize.api import build, materialize
-from materialize.cache import Cache, concat, load
+from materialize.cache import Cache, concat, derive, load
 from materialize.errors import (
     CacheNotFoundError,
     CorruptCacheError,
@@ -43,6 +43,7 @@ __all__ = [
     "build",
     "check_tpu",
     "concat",
+    "derive",
     "follow",
     "for_each",
     "indexed",

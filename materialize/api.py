@@ -48,6 +48,7 @@ def build(
     retry_skipped: bool = False,
     part: tuple[int, int] | None = None,
     cache_from: PathLike | Sequence[PathLike] | None = None,
+    devices: str | Sequence[int] | None = None,
 ) -> Cache:
     """Makes sure that the first `n` samples of `source` are on disk, and opens them.
 
@@ -91,6 +92,7 @@ def materialize(
     retry_skipped: bool = False,
     part: tuple[int, int] | None = None,
     cache_from: PathLike | Sequence[PathLike] | None = None,
+    devices: str | Sequence[int] | None = None,
     batch_size: int | None = None,
     drop_remainder: bool = False,
     shuffle: Shuffle = False,

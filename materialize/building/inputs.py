@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -51,7 +51,7 @@ def identify(
     recorded = Inputs(
         tuple(ids),
         _identities(seeds, values),
-        _file_hashes(source.files, share),
+        tuple(source.file_hashes) or _file_hashes(source.files, share),
         _column_types(counted),
     )
     _warn_of_missing_files(source.inputs, ids, share, ignored)
@@ -64,7 +64,11 @@ def _identities(seeds: Sequence[str], values: Sequence[str]) -> tuple[str, ...]:
 
 
 def restated(
-    held: Inputs, wanted: Inputs, source: ForEach, keyed: SourceKey, ignored: set[str]
+    held: Inputs,
+    wanted: Inputs,
+    source: ForEach,
+    digests: Callable[[Iterable[Any]], list[str]],
+    ignored: set[str],
 ) -> Inputs:
     """A cache's inputs as they would be had it been built with today's `ignore=` and `files=`.
 
@@ -73,7 +77,7 @@ def restated(
     values, files = held.values, held.files
     if counted_then := {name for name in ignored if ascii(name) in held.columns}:
         rows = [_counted_part(value, ignored - counted_then) for value in source.inputs]
-        as_then = _identities(source.seeds, keyed.value_digests(rows))
+        as_then = _identities(source.seeds, digests(rows))
         now = dict(zip(as_then, wanted.values, strict=True))
         values = tuple(now.get(value, value) for value in values)
     if values == held.values and (any(files) or not any(wanted.files)):

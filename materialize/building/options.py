@@ -13,6 +13,7 @@ from typing import Any, Literal
 
 import humanfriendly
 
+from materialize.building.devices import Devices
 from materialize.errors import UsageError
 from materialize.limits import MAX_SAMPLES, flag, whole_number
 from materialize.schema.codecs import parse_codecs
@@ -143,6 +144,16 @@ def _part(name: str, part: Any) -> tuple[int, int]:
     return index, count
 
 
+def _devices(name: str, devices: Any) -> Devices:
+    if isinstance(devices, str) and re.fullmatch(r"\d{1,4}(\s*,\s*\d{1,4})*", devices):
+        devices = [int(number) for number in devices.split(",")]
+    if isinstance(devices, str) and devices == "all":
+        return "all"
+    if not isinstance(devices, list | tuple | range) or not devices:
+        raise UsageError(f"{name} must be 'all' or GPU numbers such as [0, 1], got {devices!r}.")
+    return tuple(whole_number(f"A number in {name}", number, 0) for number in devices)
+
+
 def _option(default: Any, check: Check, written_as: Flag) -> Any:
     return dataclasses.field(
         default_factory=lambda: default, metadata={"check": check, "flag": written_as}
@@ -265,6 +276,9 @@ class BuildOptions:
         None,
         _part,
         Flag("Build share K of M, for `merge`. K is from 0 to M - 1.", metavar="K/M"),
+    )
+    devices: Devices | None = _option(
+        None, _devices, Flag("GPUs for the workers, one each in turn.", metavar="all|0,1,...")
     )
     cache_from: tuple[str, ...] = _option(
         (),

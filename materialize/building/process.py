@@ -26,6 +26,7 @@ from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
+from materialize.building.devices import environment_with
 from materialize.building.stopping import Stopped
 from materialize.errors import MaterializeError, MaterializeWarning, SourceError, warn
 from materialize.quiet import quiet_tensorflow
@@ -37,13 +38,6 @@ _END_CALL = signal.SIGUSR1
 # The file in which a child notes its activity, and its parent. Any other process has neither.
 _activity_file: int | None = None
 _parent: "_Parent | None" = None
-# The trainer's accelerators are not a child's to take.
-_NO_ACCELERATORS = {
-    "CUDA_VISIBLE_DEVICES": "-1",
-    "HIP_VISIBLE_DEVICES": "-1",
-    "JAX_PLATFORMS": "cpu",
-    "TPU_LOAD_LIBRARY": "0",
-}
 _THREAD_LIMITS = (
     "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS",
     "VECLIB_MAXIMUM_THREADS", "NUMBA_NUM_THREADS", "NUMEXPR_NUM_THREADS",
@@ -217,9 +211,12 @@ class Process:
     """Runs one function at a time. The child's log records and our warnings are repeated here.
 
     `threads` limits the child's thread pools. Children that share a `told` give each warning once.
+    It sees no GPU but `gpu`.
     """
 
-    def __init__(self, threads: int | None = None, told: set[str] | None = None) -> None:
+    def __init__(
+        self, threads: int | None = None, told: set[str] | None = None, gpu: str | None = None
+    ) -> None:
         self._told = set() if told is None else told
         # What the child has reported so far, if it is a stream's builder.
         self.samples_made = 0
@@ -235,7 +232,7 @@ class Process:
                 pass_fds=[
                     end.fileno() for end in (child_connection, child_lifeline, self._activity)
                 ],
-                env=_environment(threads),
+                env=_environment(threads, gpu),
                 start_new_session=True,
             )
             _kill_when_closed(child_lifeline, self._child.pid)
@@ -346,8 +343,8 @@ def with_cause(error: BaseException, trace: str) -> BaseException:
     return error
 
 
-def _environment(threads: int | None) -> dict[str, str]:
-    environment = {**os.environ, **_NO_ACCELERATORS}
+def _environment(threads: int | None, gpu: str | None) -> dict[str, str]:
+    environment = environment_with(gpu)
     if threads:
         environment.update(dict.fromkeys(_THREAD_LIMITS, str(threads)))
         environment.setdefault("OPENCV_FOR_THREADS_NUM", str(threads))

@@ -46,6 +46,8 @@ class Request:
     restate: Callable[[Inputs], Inputs] | None = None
     # The snapshots of the caches that the source holds, for the log.
     derived_from: tuple[str, ...] = ()
+    # "holds" or "names", if the source seems to want a GPU.
+    gpu_use: str = ""
     # Whether a trainer reads the samples as they come.
     is_live: bool = False
     # Entered while the source runs in this process.
@@ -78,6 +80,7 @@ def refuse_for_ordered_source(options: BuildOptions) -> None:
         "skip_errors=": options.skip_errors,
         "sample_timeout=": options.sample_timeout,
         "part=": options.part,
+        "devices=": options.devices,
     }
     for option, is_given in needs_splitting.items():
         if is_given:
@@ -127,7 +130,7 @@ def make_request(
         named, inputs = identify(recipe.source, keyed, share, columns)
         recipe = replace(recipe, source=replace(named, cycles=refresh))
         restate = functools.partial(
-            restated, wanted=inputs, source=named, keyed=keyed, ignored=columns
+            restated, wanted=inputs, source=named, digests=keyed.value_digests, ignored=columns
         )
     return Request(
         recipe=recipe,
@@ -140,6 +143,7 @@ def make_request(
         inputs=inputs,
         restate=restate,
         derived_from=keyed.derived_from,
+        gpu_use=keyed.gpu_use,
         is_live=is_live,
         running=keyed.running,
     )
@@ -174,7 +178,8 @@ def _for_each_made_by(recipe: Recipe) -> ForEach | None:
     """Calls a function that returns `for_each(...)` now, since a plan needs to know its inputs."""
     source = recipe.source
     code = getattr(core_of(source), "__code__", None)
-    if kind_of(source) is not Kind.FACTORY or "for_each" not in getattr(code, "co_names", ()):
+    names = getattr(code, "co_names", ())
+    if kind_of(source) is not Kind.FACTORY or not {"for_each", "derive"}.intersection(names):
         return None
     if wants_rng(source, recipe.args, recipe.kwargs):
         return None

@@ -143,6 +143,10 @@ class Run:
         """Starts the source in this process, and learns its length."""
         if self._producer is None:
             request = self._request
+            if request.options.devices:
+                from materialize.building.workers.dispatch import check_devices
+
+                check_devices(request)
             self._producer = Producer(request.recipe, self._journal, request.scope)
             source = self._producer.source
             if not source.adapter.splits:

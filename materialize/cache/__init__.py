@@ -2,6 +2,7 @@
 
 from materialize.cache.cache import Cache, concat
 from materialize.cache.loading import load
+from materialize.cache.stages import derive
 from materialize.cache.stored import finished_manifest, mark_used, note_damage
 
-__all__ = ["Cache", "concat", "finished_manifest", "load", "mark_used", "note_damage"]
+__all__ = ["Cache", "concat", "derive", "finished_manifest", "load", "mark_used", "note_damage"]

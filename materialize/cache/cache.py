@@ -40,7 +40,7 @@ from materialize.schema.fields import Schema
 from materialize.schema.tree import Path as FieldPath
 from materialize.storage.manifest import Manifest
 from materialize.storage.segment import empty_inputs
-from materialize.storage.snapshots import CACHE_USE, Hashes
+from materialize.storage.snapshots import CACHE_USE, Hashes, Upstream, input_digests
 from materialize.storage.stores import LocalStore, Store
 from materialize.storage.verify import any_damage
 from materialize.text import counted
@@ -97,6 +97,11 @@ class Cache:
         return self._fields.schema
 
     @property
+    def _is_as_stored(self) -> bool:
+        """Whether a sample has just the fields that its cache holds."""
+        return not self._fields.added
+
+    @property
     def _manifest(self) -> Manifest:
         return self._view.parts[0].manifest
 
@@ -140,7 +145,7 @@ class Cache:
             )
         if not -self._count <= number < self._count:
             raise IndexError(f"There is no sample {number} in a cache of {self._count}.")
-        if self._fields.added:
+        if not self._is_as_stored:
             return self._samples([number])[0]
         selected = self._reader.view.selected
         position = number % self._count if selected is None else int(selected[number])
@@ -164,7 +169,7 @@ class Cache:
         return self._fields.hashes(fields)
 
     def __iter__(self) -> Iterator[Any]:
-        if not self._fields.added:
+        if self._is_as_stored:
             return comparable_samples(self._schema, iter(self._reader))
         # A view of its own, so that it lets go of the files when the iteration ends.
         view = self._picked(np.arange(self._count), self._view)
@@ -289,11 +294,31 @@ class Cache:
             ours, theirs = self.input_ids().astype(object), other.input_ids().astype(object)
             for at in np.flatnonzero(ours != theirs)[:1]:
                 problem = f"its sample {at} is of input {theirs[at]!r}, and not of {ours[at]!r}"
+            problem = problem or self._derived_from_others(other, ours)
         if problem:
             raise UsageError(
                 f"The cache for field {name!r}, at {other.path}, does not line up with this one: "
                 f"{problem}. Build it again from these samples, or add it before you select."
             )
+
+    def _derived_from_others(self, other: "Cache", ids: NDArray[Any]) -> str | None:
+        """A problem, if `derive` made that cache from an earlier state of these samples."""
+        manifest, paths = other._manifest, self._schema.tree.paths()
+        upstream = Upstream.of(manifest)
+        is_whole = other._view.selected is None and len(other) == manifest.total
+        if not (upstream and manifest.inputs and is_whole and set(upstream.paths) <= set(paths)):
+            return None
+        stops = np.append(np.flatnonzero(ids[1:] != ids[:-1]) + 1, len(ids))
+        digests = input_digests(self._hashes([*map(paths.index, upstream.paths)]), stops)
+        then = dict(zip(manifest.inputs.ids, manifest.inputs.files, strict=True))
+        changed = [
+            name for name, now in zip(ids[stops - 1], digests, strict=True) if then[name] != now
+        ]
+        # It may also come from a later stage, whose fields have the same names.
+        is_of_these = upstream.source == self._manifest.source or len(changed) < len(digests)
+        if changed and is_of_these:
+            return f"it was derived from other samples of input {changed[0]!r}"
+        return None
 
     @untraced
     def split(

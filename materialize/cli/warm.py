@@ -1,7 +1,10 @@
 """The commands that take a source: `warm` and `key`."""
 
+import contextlib
+import re
 import sys
 import threading
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import click
@@ -78,8 +81,11 @@ def warm(
     statuses: list[int] = []
     try:
         with stoppable(seconds) as stop:
-            for job in jobs:
-                statuses.append(_status_of(job, check, refresh, place, stop))
+            in_turn = _in_order(
+                jobs, lambda job, later: _status_of(job, later, check, refresh, place, stop)
+            )
+            for status in in_turn:
+                statuses.append(status)
     except Stopped:
         if refresh and _has_full_window(jobs[0]):
             note("Stopped refreshing.")
@@ -91,14 +97,65 @@ def warm(
         sys.exit(min(filter(None, statuses)))
 
 
+class _WaitsFor(Exception):
+    """A source reads another of the config's caches, which is not warm yet."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+
+
+def _in_order(jobs: list[Job], run: Callable[[Job, list[Job]], int]) -> Iterator[int]:
+    """Runs each job after those whose caches it reads. `run` also gets those that are not warm."""
+    statuses: dict[str, int] = {}
+    waiting = jobs[::-1]
+    # Those that another has gone before. In a circle, none of them is waited for again.
+    passed: set[str] = set()
+    while waiting:
+        job = waiting[-1]
+        others = [one for one in jobs if statuses.get(one.name, one.name not in passed)]
+        try:
+            status = run(job, [one for one in others if one is not job])
+        except _WaitsFor as wait:
+            if wait.job.name not in statuses:
+                passed.add(job.name)
+                waiting.remove(wait.job)
+                waiting.append(wait.job)
+                continue
+            click.echo(f"{job.name}: waits for {wait.job.name}")
+            status = statuses[wait.job.name]
+        statuses[waiting.pop().name] = status
+        yield status
+
+
+@contextlib.contextmanager
+def _opened(job: Job, not_warm: list[Job], refresh: bool = False) -> Iterator[Request]:
+    places = {open_store(one.place).url: one for one in not_warm if one.place}
+    with contextlib.ExitStack() as stack:
+        try:
+            request = stack.enter_context(job.opened(refresh))
+        except MaterializeError as error:
+            for url, other in places.items():
+                if re.search(rf"cache at {re.escape(url)}\.? ", str(error)):
+                    raise _WaitsFor(other) from None
+            raise
+        for url in sorted(places.keys() & request.scope.held_caches):
+            raise _WaitsFor(places[url])
+        yield request
+
+
 def _status_of(
-    job: Job, check: bool, refresh: bool, place: str | None, stop: threading.Event
+    job: Job,
+    not_warm: list[Job],
+    check: bool,
+    refresh: bool,
+    place: str | None,
+    stop: threading.Event,
 ) -> int:
     """Reports an error at once, and lets the other caches have their turn."""
     try:
         if check:
-            return 0 if _check(job) else Exit.COLD
-        _warm(job, refresh, place, stop)
+            return 0 if _check(job, not_warm) else Exit.COLD
+        _warm(job, not_warm, refresh, place, stop)
     except BrokenPipeError:
         raise
     except (MaterializeError, OSError) as error:
@@ -115,8 +172,10 @@ def _has_full_window(job: Job) -> bool:
     return found.manifest.count >= (request.n or 0) or found.manifest.ended
 
 
-def _warm(job: Job, refresh: bool, place: str | None, stop: threading.Event) -> None:
-    with job.opened(refresh) as request:
+def _warm(
+    job: Job, not_warm: list[Job], refresh: bool, place: str | None, stop: threading.Event
+) -> None:
+    with _opened(job, not_warm, refresh) as request:
         store = open_store(request.url)
         plan = plan_for(request, store)
         outcome = "already warm" if isinstance(plan, Hit) else "warmed"
@@ -129,8 +188,8 @@ def _warm(job: Job, refresh: bool, place: str | None, stop: threading.Event) -> 
         click.echo(f"{job.name}: shared at {url}, {format_size(sent)} sent")
 
 
-def _check(job: Job) -> bool:
-    with job.opened() as request:
+def _check(job: Job, not_warm: list[Job]) -> bool:
+    with _opened(job, not_warm) as request:
         state = _state_of(request, open_store(request.url))
     click.echo(f"{job.name}: {state.text}")
     return state.is_warm

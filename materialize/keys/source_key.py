@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import inspect
 import itertools
 import weakref
@@ -14,14 +15,14 @@ from materialize.keys.files import file_ingredients
 from materialize.keys.hasher import Comparison, Exemptions
 from materialize.keys.inputs import value_digests
 from materialize.keys.key import Change, Key, Snapshot, changes_between, snapshot_of
-from materialize.keys.libraries import caches, is_unseeded
+from materialize.keys.libraries import caches, gpu_use, is_unseeded
 from materialize.keys.places import parse_ignore, spelling, unmatched_error
 from materialize.keys.project import Project, Rules, is_cache
 from materialize.keys.scope import ReadScope, accounts_for, has_filled_memo, reader_named
 from materialize.keys.walker import CHECK, Walker
 from materialize.schema.samples import Signature
 from materialize.sources.adapters import history_of
-from materialize.sources.for_each import ForEach
+from materialize.sources.for_each import Derived, ForEach
 from materialize.sources.indexed import Indexed
 from materialize.sources.kinds import Kind, kind_of
 from materialize.sources.recipe import Recipe, find_own_generators
@@ -74,7 +75,10 @@ class SourceKey:
             start=start,
         )
         self.recipe = dataclasses.replace(recipe, unseeded=_unseeded_places(recipe, walker.rules))
-        self.derived_from = caches.held_snapshots(reach)
+        self._feed = recipe.source.feed if isinstance(recipe.source, Derived) else None
+        fed_by = (self._feed.snapshot,) if self._feed else ()
+        self.derived_from = (*fed_by, *caches.held_snapshots(reach))
+        self.gpu_use = gpu_use(reach)
         self.scope = self._read_scope(walker, place, depends_on)
         self._options = _option_ingredients(self.recipe, version) | file_ingredients(depends_on)
         self._options.update(more or {})
@@ -90,11 +94,16 @@ class SourceKey:
         listed = itertools.chain(map(str, depends_on), self._ignore.paths, *per_input[:100])
         if self._version is not None or accounts_for(reader, listed):
             reader = ""
-        return dataclasses.replace(scope, reader=reader, held_caches=caches.held_places(reach))
+        held = caches.held_places(reach).union(
+            source.feed.places if isinstance(source, Derived) else ()
+        )
+        return dataclasses.replace(scope, reader=reader, held_caches=held)
 
-    def value_digests(self, values: Iterable[Any]) -> list[str]:
-        """One hash for each value, the same in another process or checkout."""
-        return value_digests(values, self._project, lenient=self._version is not None)
+    @property
+    def value_digests(self) -> Callable[[Iterable[Any]], list[str]]:
+        """Gives one hash for each value, the same in another process or checkout. It pickles."""
+        is_lenient = self._version is not None
+        return functools.partial(value_digests, project=self._project, lenient=is_lenient)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -161,6 +170,8 @@ class SourceKey:
         checks = {name: digest for name, digest in found.items() if name.startswith(CHECK)}
         ingredients = {name: digest for name, digest in found.items() if name not in checks}
         details = {name: part.text for name, part in parts.items()} | checks
+        if self._feed:
+            details |= self._feed.details
         if walker.has_metadata:
             # Without any details, the key would later be taken for one of the first release.
             details["metadata"] = "covered"
@@ -224,6 +235,9 @@ def _roots_of(recipe: Recipe, rules: Rules) -> Iterator[_Root]:
     if isinstance(source, ForEach):
         # Its inputs are hashed one by one, outside the key.
         yield _Root("for_each", True)
+    if isinstance(source, Derived):
+        yield _Root("the fields that derive reads", source.feed.layout)
+        yield _Root("batch_size of derive", source.feed.batch_size, "batch_size")
     if is_cache(source) and not rules.uses_new_rule(after=2):
         yield from (_Root(*root) for root in caches.released_roots(source))
     else:

@@ -24,6 +24,7 @@ _OUR_NAMES = {
     "api": ("build", "materialize"),
     "cache.cache": ("Cache", "concat"),
     "cache.loading": ("load",),
+    "cache.stages": ("derive",),
     "maintenance.adopt": ("adopt",),
     "maintenance.merge": ("merge",),
     "sources.for_each": ("ForEach", "for_each"),

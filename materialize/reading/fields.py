@@ -71,7 +71,7 @@ class ServedFields:
         if options.fields is None:
             self.tree, paths = schema.tree, all_paths
         else:
-            self.tree, paths = _choose(schema.tree, options.fields)
+            self.tree, paths = choose(schema.tree, options.fields)
         paddings = _paddings(schema, paths, options.pad_to, options.pad_value)
         self.served: list[ServedField] = []
         for path in paths:
@@ -102,7 +102,7 @@ def _is_plain(field: Field) -> bool:
     return bool(field.row_bytes) or not field.shape
 
 
-def _choose(sample: Tree, fields: Any) -> tuple[Tree, list[Path]]:
+def choose(sample: Tree, fields: Any) -> tuple[Tree, list[Path]]:
     """The structure that `fields=` asks for, and the path of each of its fields in a sample."""
     if not isinstance(fields, tuple | list):
         parts = [sample.part(fields)]

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from materialize.errors import SourceError, UsageError
-from materialize.sources.for_each import ForEach
+from materialize.sources.for_each import Derived, ForEach
 from materialize.sources.kinds import name_of
 from materialize.sources.seeding import Seeder
 
@@ -269,6 +269,14 @@ class ImageFlow(Adapter):
 _SEARCH_DEPTH = 3
 
 
+@dataclass
+class Rows:
+    """What `derive`'s function returned for a batch of `count` samples."""
+
+    returned: Any
+    count: int
+
+
 class EachInput(Adapter):
     """An item is an input. Drawing it gives an iterator, which does the work as it is read."""
 
@@ -280,6 +288,8 @@ class EachInput(Adapter):
     def __init__(self, source: ForEach, call: Callable[[Any], Any], seeder: Seeder) -> None:
         self._source, self._call, self._seeder = source, call, seeder
         self.length, self.cycles = len(source.inputs), source.cycles
+        self._feed = source.feed if isinstance(source, Derived) else None
+        self._batches = self._feed.batch_reader() if self._feed and self._feed.batch_size else None
 
     def id_of(self, item: int) -> int | str:
         name = self._source.ids[item % self.length]
@@ -289,12 +299,22 @@ class EachInput(Adapter):
     def draw(self, item: int) -> Iterator[Any]:
         passes, position = divmod(item, self.length)
         self._seeder.reseed("input", f"{self._source.seeds[position]} {passes}")
-        returned = self._call(_fresh(self._source.inputs[position]))
+        if self._batches:
+            return (Rows(self._call(batch), count) for batch, count in self._batches(position))
+        given = (
+            self._feed.samples(position) if self._feed else _fresh(self._source.inputs[position])
+        )
+        returned = self._call(given)
         if not _holds_samples(returned):
             raise UsageError(
                 f"{name_of(self._source)}() returned a {type(returned).__name__} for input "
                 f"{self.id_of(item)!r}. for_each needs a function that yields its samples: "
                 "write `yield` in place of `return`."
+                + (
+                    " Or pass batch_size= to derive, and return a row for each."
+                    if self._feed
+                    else ""
+                )
             )
         if not isinstance(returned, Iterable):
             # A map-style dataset need not raise IndexError at its end.

@@ -5,9 +5,9 @@ import math
 import numbers
 import operator
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from materialize.errors import UsageError
 from materialize.limits import MAX_INPUTS
@@ -34,6 +34,33 @@ class ForEach:
 
     def __repr__(self) -> str:
         return f"for_each({counted(len(self.inputs), 'input')}, {self.fn!r})"
+
+
+class Feed(Protocol):
+    """The other cache of a `derive` source."""
+
+    batch_size: int | None
+    snapshot: str
+    # Where its files lie, a hash of the structure of its samples, and details for the key.
+    places: tuple[str, ...]
+    layout: str
+    details: dict[str, str]
+
+    def samples(self, position: int) -> Any:
+        """A view of one input's samples."""
+
+    def batch_reader(self) -> Callable[[int], Iterator[tuple[Any, int]]]:
+        """A function from an input's position to its batches, each with its number of samples."""
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Derived(ForEach):
+    """An input has no value but its id. Its samples in the feed count as a listed file would."""
+
+    feed: Feed
+
+    def __repr__(self) -> str:
+        return f"derive({counted(len(self.inputs), 'input')} of {self.feed.places[0]}, {self.fn!r})"
 
 
 def for_each(

@@ -22,6 +22,7 @@ from materialize.sources.adapters import (
     ImageFlow,
     Independent,
     Ordered,
+    Rows,
     history_of,
 )
 from materialize.sources.kinds import Kind, is_image_flow, kind_of, name_of, wants_rng
@@ -162,11 +163,27 @@ class OpenSource:
             raise _source_error(f"at {self.name(item)}", error) from error
 
     def _encode(self, drawn: Any) -> list[Encoded]:
+        if type(drawn) is Rows:
+            return self._encode_rows(drawn)
         if drawn is None and self.adapter.may_give_none:
             return []
         if self.batched and not self.adapter.yields_batches and not self.recipe.signature:
             _refuse_list_of_samples(drawn)
         return encode(drawn, self.recipe.signature, self.batched, self.recipe.codecs)
+
+    def _encode_rows(self, rows: Rows) -> list[Encoded]:
+        returned, signature, codecs = rows.returned, self.recipe.signature, self.recipe.codecs
+        if isinstance(returned, list | Iterator):
+            samples = [one for row in returned for one in encode(row, signature, False, codecs)]
+        else:
+            samples = [] if returned is None else encode(returned, signature, True, codecs)
+        if len(samples) != rows.count:
+            raise Unstorable(
+                f"{name_of(self.recipe.source)}() returned {counted(len(samples), 'row')} for a "
+                f"batch of {rows.count:,}. With batch_size=, return a row for each sample. Without "
+                "it, the function gets all of an input's samples, and may yield any number."
+            )
+        return samples
 
     def _pass_on_warnings(self, samples: list[Encoded]) -> None:
         for sample in samples:

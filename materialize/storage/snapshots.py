@@ -34,6 +34,7 @@ _PRIME = 0xF39CC0605CEDC8341082276BF3A2878F
 _SNAPSHOT_DIGITS = 16
 _REMEMBERED_SNAPSHOTS = 200
 _NAMED_INPUTS = 5
+_UPSTREAM = "derived from"
 # The audit event by which a build learns that its source uses a cache. Its arguments are "load",
 # "read" or "inputs", and the `StoredCache`s.
 CACHE_USE = "materialize.cache"
@@ -71,6 +72,31 @@ class Digest(NamedTuple):
         ]
         text = msgspec.json.encode((schema.tree, kinds, self.rows, self.as_text()))
         return hashlib.sha256(text).hexdigest()[:_SNAPSHOT_DIGITS]
+
+
+def input_digests(hashes: Hashes, stops: NDArray[np.int64]) -> list[str]:
+    """What `derive` records of each input's samples, given the rows at which the inputs end."""
+    data = np.ascontiguousarray(hashes, "<u8").data.cast("B")
+    ends = (stops * 8 * hashes.shape[1]).tolist()
+    runs = (data[start:end] for start, end in zip([0, *ends], ends, strict=False))
+    return [hashlib.sha256(run).hexdigest()[:_SNAPSHOT_DIGITS] for run in runs]
+
+
+class Upstream(NamedTuple):
+    """What `derive` was given. It is among the key's details, and so no part of the key."""
+
+    # The name of that cache's source, and the fields that were read.
+    source: str
+    paths: tuple[tuple[str | int, ...], ...]
+
+    def as_details(self) -> dict[str, str]:
+        return {_UPSTREAM: msgspec.json.encode(self).decode()}
+
+    @classmethod
+    def of(cls, manifest: Manifest) -> "Upstream | None":
+        with contextlib.suppress(KeyError, msgspec.DecodeError):
+            return msgspec.json.decode(manifest.details[_UPSTREAM], type=cls)
+        return None
 
 
 def snapshot_of(schema: Schema, spans: Sequence[Span]) -> str:

@@ -235,6 +235,7 @@ def stream(
     retry_skipped: bool = False,
     part: tuple[int, int] | None = None,
     cache_from: PathLike | Sequence[PathLike] | None = None,
+    devices: str | Sequence[int] | None = None,
 ) -> Stream:
     """Starts `build` in the background, so that training can begin on the first samples.
 

@@ -11,7 +11,7 @@ from materialize.building.owners import owners_in
 from materialize.building.planning.survey import Stored
 from materialize.building.request import Request
 from materialize.limits import MAX_SAMPLES
-from materialize.sources.for_each import ForEach
+from materialize.sources.for_each import Derived, ForEach
 from materialize.storage.manifest import Manifest
 from materialize.storage.records import ABSENT, InputId, Inputs, Skip
 
@@ -41,6 +41,8 @@ class Update:
     # Those that are as they were, except for the content of a file.
     with_changed_files: tuple[InputId, ...] = ()
     changed_files: tuple[str, ...] = ()
+    # For `derive`, where the samples lie that count as its inputs' files.
+    upstream: str = ""
     column_changes: tuple[str, ...] = ()
     # The inputs that are asked for, with the stored hash for each file that is absent here.
     inputs: Inputs | None = None
@@ -65,13 +67,15 @@ class Update:
             for ids, one, many in kinds
             if ids
         ]
-        if self.with_changed_files:
+        if self.with_changed_files and self.upstream and not self.changed_files:
+            lines.insert(0, f"the samples of {list_inputs(self.with_changed_files)} changed")
+        elif self.with_changed_files:
             named = f": {', '.join(self.changed_files)}" if self.changed_files else ""
             lines.insert(0, f"a file of {list_inputs(self.with_changed_files)} changed{named}")
         lines += self.column_changes
         if self.is_needed and not lines:
             return ["the order or the list of inputs changed"]
-        return lines
+        return [f"{line} in {self.upstream}" for line in lines] if self.upstream else lines
 
 
 def moved(item: int, moves: Sequence[Move]) -> int | None:
@@ -129,6 +133,7 @@ def compare(request: Request, stored: Stored) -> Update:
             changed.append(name)
         else:
             removed.append(name)
+    source = request.recipe.source
     changed_files = list(dict.fromkeys(rewritten.values()))[:_NAMED_INPUTS]
     return Update(
         moves,
@@ -137,6 +142,7 @@ def compare(request: Request, stored: Stored) -> Update:
         removed=tuple(removed),
         with_changed_files=tuple(with_changed_files),
         changed_files=tuple(file.removeprefix("./") for file in changed_files),
+        upstream=source.feed.places[0] if isinstance(source, Derived) else "",
         column_changes=_column_changes(held.columns, wanted.columns) if changed or removed else (),
         inputs=inputs,
     )

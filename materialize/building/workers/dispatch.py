@@ -7,13 +7,14 @@ from typing import NamedTuple
 from materialize.building.assembly.assembler import Collector, Position
 from materialize.building.checks.rehearsal import NeedsCaller, Rehearsal
 from materialize.building.checks.remaking import SuspectSample, replay, watch_first_sample
+from materialize.building.devices import gpus_for, visible_gpus
 from materialize.building.drawing import Producer
 from materialize.building.request import Request
 from materialize.building.stopping import check_stop
 from materialize.building.workers.pools import cluster_backend, draw_on_workers, usable_workers
 from materialize.building.workers.skips import Allowance, Skips
 from materialize.building.workers.tasks import Job, Schedule
-from materialize.errors import SourceError, warn
+from materialize.errors import SourceError, UsageError, warn
 from materialize.sources.adapters import Exhausted, Ordered
 from materialize.sources.open_source import OpenSource
 from materialize.sources.shipping import Unshippable, ship
@@ -27,6 +28,16 @@ class Drawn(NamedTuple):
     suspect: SuspectSample | None = None
 
 
+def check_devices(request: Request) -> None:
+    """Call it before the source runs. A hit needs no GPU."""
+    if request.options.devices and cluster_backend():
+        raise UsageError(
+            "devices= is for workers on this machine. On a cluster, leave it out, and start each "
+            "of the cluster's workers with its own GPU."
+        )
+    gpus_for(request.options.devices)
+
+
 class Dispatch:
     def __init__(
         self, request: Request, producer: Producer, allowance: Allowance, stop: threading.Event
@@ -36,10 +47,14 @@ class Dispatch:
         self._allowance, self._adapter = allowance, producer.source.adapter
         # Only another process can be replaced if it crashes or hangs.
         self._is_guarded = bool(allowance.limit or request.options.sample_timeout)
+        self._gpus = gpus_for(request.options.devices)
 
     def draw(self, collector: Collector) -> Drawn:
         producer, position = self._producer, collector.settle()
         count = self._worker_count(position)
+        if self._gpus:
+            self._draw_on_gpus(count, collector)
+            return Drawn()
         payload = self._payload(count)
         rehearsal = Rehearsal(producer, payload or b"", self._stop)
         skips = Skips(self._allowance, producer, rehearsal.check_failure)
@@ -56,9 +71,25 @@ class Dispatch:
             return Drawn(draw_here(producer, collector, skips, self._stop))
         return Drawn()
 
+    def _draw_on_gpus(self, count: int, collector: Collector) -> None:
+        """With no rehearsal and no way back to this process, which would load the model again."""
+        recipe = self._request.recipe
+        try:
+            payload = ship(recipe, recipe.modules)
+        except Unshippable as reason:
+            raise SourceError(
+                f"devices= needs to send the source to workers, and cannot: {reason}. Create that "
+                "object inside the source, or pass workers=1 in place of devices= to run it here."
+            ) from None
+        skips = Skips(self._allowance, self._producer, lambda _: None)
+        schedule = Schedule(count, self._adapter, self._request.refresh, skips)
+        schedule.compares_copies = count > 1
+        draw_on_workers(self._job(payload), count, schedule, collector, self._stop, None)
+
     def _worker_count(self, position: Position) -> int:
         gains_from_cores = self._adapter.splits and not self._adapter.in_memory
-        count = self._request.options.workers or (usable_workers() if gains_from_cores else 1)
+        usual = len(self._gpus) or (usable_workers() if gains_from_cores else 1)
+        count = self._request.options.workers or usual
         if self._request.refresh:
             return count
         missing_items = sum(items.stop - items.start for items in position.missing)
@@ -69,6 +100,17 @@ class Dispatch:
         on_cluster = bool(cluster_backend()) and not self._adapter.in_memory
         if not self._adapter.splits or not (count > 1 or on_cluster or self._is_guarded):
             return None
+        if self._request.gpu_use and not on_cluster and visible_gpus():
+            if self._request.gpu_use == "holds":
+                self._warn_of_one_process(
+                    "The source runs in one process, since it holds tensors on a GPU. Pass "
+                    "devices='all' to give each GPU a worker, or workers=1 to silence this."
+                )
+                return None
+            warn(
+                "The source seems to want a GPU, and its workers see none. Pass devices='all' to "
+                "give each of them one, or workers=1 to run it in this process."
+            )
         recipe = self._request.recipe
         try:
             return ship(recipe, recipe.modules, same_machine=not on_cluster)
@@ -87,6 +129,7 @@ class Dispatch:
             scope=self._request.scope,
             is_guarded=self._is_guarded,
             sample_timeout=self._request.options.sample_timeout,
+            gpus=self._gpus,
         )
 
     def _warn_of_one_process(self, text: str) -> None:

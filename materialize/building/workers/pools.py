@@ -5,6 +5,7 @@ Ray, are reached through the backend of `joblib.parallel_config`.
 """
 
 import contextlib
+import functools
 import itertools
 import multiprocessing.connection
 import os
@@ -44,9 +45,11 @@ _ROUNDS_WITHOUT_PROGRESS = 3
 class Worker:
     """A process with a copy of the source. One that dies or hangs is replaced at its next task."""
 
-    def __init__(self, job: Job, threads: int | None, told: set[str]) -> None:
-        self._job, self._threads, self._told = job, threads, told
-        self.process = Process(threads, told)
+    def __init__(
+        self, job: Job, threads: int | None, told: set[str], gpu: str | None = None
+    ) -> None:
+        self._job, self._new_process = job, functools.partial(Process, threads, told, gpu)
+        self.process = self._new_process()
         self.task: Task | None = None
         self._has_source = self._has_died = False
 
@@ -58,7 +61,7 @@ class Worker:
     def start(self, task: Task) -> None:
         if self._has_died:
             self.process.close()
-            self.process = Process(self._threads, self._told)
+            self.process = self._new_process()
             self._has_source = self._has_died = False
         # The source may be large, so it is sent only when it is to be opened.
         opens = task.restart or not self._has_source
@@ -123,7 +126,8 @@ class LocalPool(contextlib.ExitStack):
                 # the first ones are rehearsed while the rest start.
                 for worker in self._workers:
                     worker.wait_until_started()
-            self._workers.append(Worker(job, threads, told))
+            gpu = job.gpus[number % len(job.gpus)] if job.gpus else None
+            self._workers.append(Worker(job, threads, told, gpu))
             self.callback(self._workers[-1].close)
         self.callback(self._ask_all_to_end)
 
@@ -244,17 +248,18 @@ def draw_on_workers(
     schedule: Schedule,
     collector: Collector,
     stop: threading.Event,
-    rehearsal: Rehearsal,
+    rehearsal: Rehearsal | None,
 ) -> None:
     """Raises `NeedsCaller` if the workers do not make what this process makes."""
     pool_class = ClusterPool if cluster_backend() else LocalPool
     with pool_class(job, count, stop) as pool:
         position, idle_rounds = collector.settle(), 0
-        first_tasks = FirstTasks(schedule, position, count)
-        pool.run_round(first_tasks, collector, may_return=first_tasks.are_enough)
-        rehearsal.compare([(one.task.items, one.samples) for one in first_tasks.to_compare()])
-        # The other workers went on meanwhile. Each must be idle, to be given the item it holds.
-        pool.run_round(first_tasks, collector)
+        if rehearsal:
+            first_tasks = FirstTasks(schedule, position, count)
+            pool.run_round(first_tasks, collector, may_return=first_tasks.are_enough)
+            rehearsal.compare([(one.task.items, one.samples) for one in first_tasks.to_compare()])
+            # The other workers went on meanwhile. Each must be idle, to be given the item it holds.
+            pool.run_round(first_tasks, collector)
         while not position.done:
             if schedule.failures:
                 raise schedule.skips.error_for(schedule.failures)

@@ -34,6 +34,8 @@ class Job(NamedTuple):
     # Whether a crash or a hang of one item must not cost more than that item.
     is_guarded: bool = False
     sample_timeout: float | None = None
+    # Each worker on this machine sees one of these, in turn.
+    gpus: tuple[str, ...] = ()
 
 
 class Task(NamedTuple):
@@ -126,7 +128,7 @@ class Schedule:
 
     def __init__(self, workers: int, source: Adapter, is_window: bool, skips: Skips) -> None:
         self._workers, self._source, self._is_window = workers, source, is_window
-        self.skips = skips
+        self.skips, self.compares_copies = skips, True
         # A cluster asks for tasks from its own threads.
         self._lock = threading.Lock()
         self._size, self._handed_out, self._empty_items = 1, 0, 0
@@ -157,7 +159,7 @@ class Schedule:
             self._handed_out += 1
             # Both of the first tasks start a new copy, even if they land on one worker. The check
             # for repeats then has two copies to compare.
-            restart = self._handed_out <= 2 and not self._source.lazy
+            restart = self._handed_out <= 2 and not self._source.lazy and self.compares_copies
             return Task(items, restart, seconds)
 
     def finished(self, outcome: Outcome) -> None:

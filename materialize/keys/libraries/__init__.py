@@ -5,8 +5,9 @@ Each `of_LIBRARY(value, rules)` gives simpler values, or None if it has nothing 
 """
 
 import random
+import re
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from materialize.keys.libraries.configs import Setting
 from materialize.keys.project import Reach, Rules
 from materialize.sources.kinds import is_a, package_of
 
+_GPU = re.compile(r"cuda(:\d*)?|/?GPU:\d*|CUDAExecutionProvider|cupy")
 # By the package of the value's class, or of any of its bases.
 _CONTENT: dict[str, Callable[[Any, Rules], Any]] = {
     "absl": configs.of_absl,
@@ -62,6 +64,17 @@ def settings(rules: Rules, reach: Reach) -> Iterator[Setting]:
     yield from configs.absl_settings(rules, reach)
     yield from configs.gin_settings(reach)
     yield from caches.input_settings(rules, reach)
+
+
+def gpu_use(reach: Reach) -> Literal["", "names", "holds"]:
+    """Whether the source holds values on a GPU, or shows some other sign of wanting one."""
+    values = [value for value, _ in reach.seen.values()]
+    if any(is_a(value, "torch", "Tensor") and value.is_cuda for value in values):
+        return "holds"
+    # TensorFlow and JAX use a GPU without being asked.
+    has_model = any(is_a(value, "keras", "Model") for value in values)
+    words = reach.names | reach.words | reach.texts
+    return "names" if has_model or any(map(_GPU.fullmatch, words)) else ""
 
 
 def is_unseeded(generator: Any, rules: Rules) -> bool:
