@@ -305,9 +305,11 @@ class Cache:
         """A problem, if `derive` made that cache from an earlier state of these samples."""
         manifest, paths = other._manifest, self._schema.tree.paths()
         upstream = Upstream.of(manifest)
-        is_whole = other._view.selected is None and len(other) == manifest.total
+        is_whole = other._view.stored_count == manifest.total
         if not (upstream and manifest.inputs and is_whole and set(upstream.paths) <= set(paths)):
             return None
+        if other._view.selected is not None:
+            return self._selected_from_others(other, ids)
         stops = np.append(np.flatnonzero(ids[1:] != ids[:-1]) + 1, len(ids))
         digests = input_digests(self._hashes([*map(paths.index, upstream.paths)]), stops)
         then = dict(zip(manifest.inputs.ids, manifest.inputs.files, strict=True))
@@ -319,6 +321,22 @@ class Cache:
         if changed and is_of_these:
             return f"it was derived from other samples of input {changed[0]!r}"
         return None
+
+    def _selected_from_others(self, other: "Cache", ids: NDArray[Any]) -> str | None:
+        """The same for a selection of that cache, by the whole inputs that both were taken from."""
+        whole, theirs = (Cache._of(View(one._view.parts), {}) for one in (self, other))
+        whole_ids = whole.input_ids().astype(object)
+        firsts, sizes = _runs(whole_ids)[:, self._view.positions()]
+        their_firsts, their_sizes = _runs(theirs.input_ids())[:, other._view.positions()]
+        # An input of another size may have been derived from a selection of its samples.
+        is_comparable = sizes == their_sizes
+        is_shifted = self._view.positions() - firsts != other._view.positions() - their_firsts
+        for at in np.flatnonzero(is_comparable & is_shifted)[:1]:
+            return f"its sample {at} was derived from another sample of input {ids[at]!r}"
+        is_wanted = np.isin(_runs(whole_ids)[0], firsts[is_comparable])
+        if not is_wanted.any():
+            return None
+        return whole.select(is_wanted)._derived_from_others(theirs, whole_ids[is_wanted])
 
     @untraced
     def split(
@@ -465,6 +483,13 @@ class Cache:
 
         samples = (self[index] for index in range(min(self._count, _THUMBNAILS)))
         return summary_html(str(self), self._schema, samples)
+
+
+def _runs(ids: NDArray[Any]) -> Indices:
+    """Two rows: where each sample's run of equal ids begins, and how long it is."""
+    firsts = np.flatnonzero(np.append(True, ids[1:] != ids[:-1]))
+    sizes = np.diff(firsts, append=len(ids))
+    return np.repeat([firsts, sizes], sizes, axis=1)
 
 
 def _as_grid(indices: Any) -> NDArray[Any] | None:

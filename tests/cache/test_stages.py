@@ -210,6 +210,17 @@ def test_a_field_derived_from_other_samples_is_refused(tiles, path, tmp_path):
         tiles_in(tmp_path / "tiles", offset=5).with_fields(score=scores)
 
 
+def test_so_is_a_selection_of_one(tiles, path, tmp_path):
+    scores, picked = build(doubled(tiles), None, path, workers=1), [7, 3, 0]
+    assert tiles.select(picked).with_fields(score=scores.select(picked))[0]["score"] == 46
+    with pytest.raises(UsageError, match="sample 0 was derived from another sample of input"):
+        tiles.select([0]).with_fields(score=scores.select([1]))
+    scanned_again = tiles_in(tmp_path / "tiles", offset=5)
+    picked = scanned_again.input_ids() == "b"
+    with pytest.raises(UsageError, match="derived from other samples of input 'b'"):
+        scanned_again.select(picked).with_fields(score=scores.select(picked))
+
+
 def test_a_field_from_a_later_stage_lines_up(tiles, tmp_path):
     def shifted(batch):
         return {"x": batch + 1}
