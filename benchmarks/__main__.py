@@ -23,6 +23,7 @@ NAMES = (
     "cohort",
     "updates",
     "files",
+    "stages",
     "startup",
     "live",
     "slow",

@@ -35,6 +35,7 @@ from materialize import (
     StaleCacheError,
     UsageError,
     build,
+    derive,
     for_each,
     load,
     merge,
@@ -86,6 +87,14 @@ def plain_loop(table):
         except OSError:
             failed.append(row["id"])
     return samples, failed
+
+
+def with_total(batch):
+    return {**batch, "read": batch["read"] + batch["read"].sum(axis=1, keepdims=True)}
+
+
+def bag_of(samples):
+    yield sum(int(read.sum()) for read in samples)
 
 
 class CacheAndFiles(RuleBasedStateMachine):
@@ -190,6 +199,24 @@ class CacheAndFiles(RuleBasedStateMachine):
     def update_with_a_fault(self, n, workers, at, mode):
         action = functools.partial(self.build, self.path, n, workers=workers)
         assert run_with(Fault(self.path, at, mode), action) != CRASHED
+
+    @rule(n=N, workers=WORKERS, at=st.none() | st.integers(0, 80))
+    def update_the_later_stages(self, n, workers, at):
+        cache = self.checked_build(self.path, n)
+        self.may_have_needless_skips = False
+        options = {"on_stale": "rebuild", "progress": False}
+        source, path = derive(cache, with_total, batch_size=2), self.root / "second"
+        action = functools.partial(build, source, None, path, workers=workers, **options)
+        if at is not None:
+            assert run_with(Fault(path, at, "death"), action) != CRASHED
+        second = action()
+        expected = [(*rest, [one + sum(read) for one in read]) for *rest, read in plain(cache)]
+        assert plain(second) == expected
+        source = derive(second, bag_of, fields="read")
+        bags = build(source, None, self.root / "third", workers=1, **options)
+        by_input = itertools.groupby(expected, key=lambda sample: sample[0])
+        totals = [(id, sum(sum(sample[-1]) for sample in own)) for id, own in by_input]
+        assert list(zip(bags.input_ids(), bags, strict=True)) == totals
 
     @rule(data=st.data(), n=N, skip_errors=st.sampled_from([0, 0, 99]))
     def update_while_an_input_fails(self, data, n, skip_errors):
