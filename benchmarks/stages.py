@@ -53,8 +53,10 @@ def encode(images: Any, weights: int) -> Any:
 def ours(folder: Path, slides: list[Slide], weights: int) -> None:
     rows = [{"id": slide["id"], "scan": slide["scan"]} for slide in slides]
     tiles = build(for_each(rows, tiles_of, id="id"), None, folder / "tiles", workers=1, **QUIET)
-    source = derive(tiles, encode, fields="image", batch_size=BATCH)
-    build(source, None, folder / "features", args=[weights], workers=1, **QUIET).join(slides, "id")
+    source = derive(
+        tiles, lambda batch: {"embedding": encode(batch["image"], weights)}, batch_size=BATCH
+    )
+    build(source, None, folder / "features", workers=1, **QUIET).join(slides, on="id")
 
 
 def as_rows(slides: list[Slide]) -> Iterator[dict[str, Any]]:
