@@ -184,6 +184,8 @@ class Copy:
         samples = self.source.each_sample(item)
         while sample := self._watched(item, lambda: next(samples, None)):
             yield sample
+            while self.source.has_sample_ready(item):
+                yield next(samples)
 
     def peek(self, item: int) -> Encoded | None:
         """An item's first sample. The next draw of that item goes on from here."""

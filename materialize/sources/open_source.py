@@ -78,6 +78,8 @@ class OpenSource:
         self._has_drawn = False
         # Items that `peek` has begun.
         self._held: dict[int, Iterator[Encoded]] = {}
+        # Items that are in the middle of a batch.
+        self._ready: set[int] = set()
         with _blamed("while starting"):
             self._seeder = Seeder(recipe.seed, recipe.mentions, recipe.modules)
             try:
@@ -98,7 +100,14 @@ class OpenSource:
     def each_sample(self, item: int) -> Iterator[Encoded]:
         """Yields an item's samples, as they are made if the source is lazy."""
         held = self._held.pop(item, None)
-        return self._draw(item) if held is None else held
+        if held is not None:
+            return held
+        self._ready.discard(item)
+        return self._draw(item)
+
+    def has_sample_ready(self, item: int) -> bool:
+        """Whether the next of `each_sample(item)` comes without running the source."""
+        return item in self._ready
 
     def peek(self, item: int) -> Encoded | None:
         """An item's first sample. The next `each_sample(item)` goes on from this draw."""
@@ -142,7 +151,12 @@ class OpenSource:
                         f"Cannot store {self.name(item)}: it gives more than "
                         f"{2**BATCH_BITS - 1:,} samples. Make the function end, or split the input."
                     )
-                yield from samples
+                for taken, sample in enumerate(samples, 1):
+                    if taken < len(samples):
+                        self._ready.add(item)
+                    else:
+                        self._ready.discard(item)
+                    yield sample
 
     def _step(self, item: int, make: Callable[[], list[Encoded]]) -> list[Encoded]:
         samples: list[Encoded] = self._guarded(item, make)
