@@ -8,7 +8,7 @@ from collections.abc import Callable
 from materialize.building.checks.remaking import spot_checked
 from materialize.building.origin import warn_of_removed_bytes, with_origin
 from materialize.building.planning.plan import Hit, Refusal, Work, decide, needs_other_codecs
-from materialize.building.planning.survey import survey
+from materialize.building.planning.survey import Found, survey
 from materialize.building.recoding import recode
 from materialize.building.reports import (
     warn_if_record_is_full,
@@ -21,6 +21,7 @@ from materialize.building.reports import (
 )
 from materialize.building.request import Request
 from materialize.building.run import Run
+from materialize.building.shared import with_later_versions
 from materialize.building.shares import with_share
 from materialize.building.stopping import check_stop
 from materialize.errors import CorruptCacheError, MaterializeError, each_warning_once, warn
@@ -35,9 +36,14 @@ from materialize.storage.stores import Store
 from materialize.storage.transfer import deliver, send_shards, workspace
 
 
+def examined(request: Request, store: Store) -> Found:
+    """What the path holds, with every sign that it is stale."""
+    return spot_checked(request, store, with_later_versions(request, store, survey(store, request)))
+
+
 def plan_for(request: Request, store: Store) -> Hit | Work:
     """Raises a refusal. Takes no lock and writes nothing, so a read-only cache is a hit too."""
-    plan = decide(request, spot_checked(request, store, survey(store, request)))
+    plan = decide(request, examined(request, store))
     if isinstance(plan, Refusal):
         raise plan.error
     return plan

@@ -3,14 +3,10 @@
 What is fetched joins the journal like what is drawn, so a fetch that is cut short goes on too.
 """
 
-import itertools
-import os
-import re
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from datetime import datetime, timezone
 from typing import NamedTuple
 
 import msgspec
@@ -18,37 +14,20 @@ import msgspec
 from materialize.building.assembly.assembler import Assembler
 from materialize.building.assembly.order import Limits
 from materialize.building.assembly.recovery import borrowed, listed_gaps, record_of, whole_items
-from materialize.building.checks.remaking import spot_checked
-from materialize.building.owners import own_reads
 from materialize.building.planning.plan import Work
-from materialize.building.planning.survey import Found, Stored, as_stored, key_changes
 from materialize.building.planning.updates import compare, moved_skips, without
 from materialize.building.recoding import as_chunks
-from materialize.building.request import Request, default_name
+from materialize.building.request import Request
+from materialize.building.shared import Shared, shared_caches
 from materialize.building.stopping import check_stop
 from materialize.errors import MaterializeError, warn
 from materialize.storage.assembly import segments_of
-from materialize.storage.folder import Folder, is_ours
-from materialize.storage.manifest import MANIFEST, Manifest, read_manifest
-from materialize.storage.packs import PACKS, REST
-from materialize.storage.places import open_store
+from materialize.storage.folder import Folder
+from materialize.storage.manifest import Manifest
 from materialize.storage.records import Record, Skip, conflicts
 from materialize.storage.segment import Segment
-from materialize.storage.stores import Store, in_threads
 from materialize.storage.table import cursor_of
 from materialize.storage.transfer import send_shards
-
-# How many folders down a cache may lie, as parts/0 does.
-_DEPTH = 2
-# As `default_name` and `warm --cache-to` name folders: the source, its key, and maybe more.
-_OUR_NAME = re.compile(r"(\w+?)(?:-part-\d+-of-\d+)?-([0-9a-f]{16})(?:-.*)?")
-
-
-class Shared(NamedTuple):
-    """Someone else's cache of the request's source."""
-
-    store: Store
-    stored: Stored
 
 
 class _Offer(NamedTuple):
@@ -59,76 +38,6 @@ class _Offer(NamedTuple):
     record: Record
     # Whether it leaves out nothing that the cache knows of the source.
     is_whole: bool
-
-
-def shared_caches(request: Request, place: str, failures: list[Exception]) -> list[Shared]:
-    """The caches at or in a place that are not stale as a whole, newest first."""
-    top = open_store(place, for_copy=True)
-    if "://" not in place and not os.path.isdir(place):
-        raise FileNotFoundError("there is no such folder")
-    found = [
-        (store, manifest)
-        for store, manifest in _caches_in(request, top, _DEPTH, failures)
-        if store.identity != open_store(request.url).identity and _is_of_source(request, manifest)
-    ]
-    # Where a file is absent here, only that tells which of its versions is wanted.
-    found.sort(key=lambda one: time_made(*one), reverse=True)
-    shared = (Shared(store, _checked(request, store, manifest)) for store, manifest in found)
-    return [one for one in shared if not one.stored.changes]
-
-
-def time_made(store: Store, manifest: Manifest) -> str:
-    if manifest.origin.made or not store.is_local:
-        return manifest.origin.made
-    written = os.stat(f"{store.url}/{MANIFEST}").st_mtime
-    return datetime.fromtimestamp(written, timezone.utc).isoformat()
-
-
-def _caches_in(
-    request: Request, store: Store, depth: int, failures: list[Exception]
-) -> list[tuple[Store, Manifest]]:
-    names, caches = store.sizes(), []
-    try:
-        if MANIFEST in names and (manifest := read_manifest(store)):
-            caches.append((store, manifest))
-    except MaterializeError as error:
-        failures.append(error)
-    others = [name for name in names if name != PACKS and not is_ours(name.removesuffix(REST))]
-    if store.is_local:
-        others = [name for name in others if os.path.isdir(f"{store.url}/{name}")]
-
-    def within(name: str) -> list[tuple[Store, Manifest]]:
-        child = open_store(f"{store.url}/{name}", for_copy=True)
-        return _caches_in(request, child, depth - 1, failures)
-
-    promising = _promising(request, others) if depth else []
-    return [*caches, *itertools.chain.from_iterable(in_threads(within, promising))]
-
-
-def _promising(request: Request, names: list[str]) -> list[str]:
-    """A team's store holds many caches, and the names that we gave tell most of them apart."""
-    own = _OUR_NAME.fullmatch(default_name(request.recipe.source, request.key, None))
-    assert own
-    matches = {name: _OUR_NAME.fullmatch(name) for name in sorted(names)}
-    of_source = {name: match[2] for name, match in matches.items() if match and match[1] == own[1]}
-    of_key = [name for name, digest in of_source.items() if digest == own[2]]
-    # Keys can differ in what does not matter, such as an ignored value.
-    return [*(of_key or of_source), *(name for name, match in matches.items() if not match)]
-
-
-def _is_of_source(request: Request, cache: Manifest) -> bool:
-    is_window = cache.replaced or (cache.inputs and cache.stop > cursor_of(len(cache.inputs.ids)))
-    return not is_window and not key_changes(request, cache)
-
-
-def _checked(request: Request, store: Store, cache: Manifest) -> Stored:
-    """Looks at its data files as for a hit, but not at those of inputs that are not asked for."""
-    asked = range(len(request.inputs.ids) if request.inputs else 0)
-    input_reads = own_reads(request.recipe.source, request.scope, asked, cache.input_reads)
-    stored = as_stored(msgspec.structs.replace(cache, input_reads=input_reads), request)
-    checked = spot_checked(request, store, Found(stored)).cache
-    assert isinstance(checked, Stored)
-    return checked
 
 
 class Fetcher:

@@ -18,21 +18,16 @@ import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from materialize.keys.scope import ReadScope
-from materialize.sources.adapters import parts_of_input
+import msgspec
+
+from materialize.sources.adapters import parts_of_input, paths_in
 from materialize.sources.for_each import ForEach
+from materialize.storage.records import Record
 
 _TOKEN = re.compile(r"\d+|[^\W\d_]+")
 _SUFFIXES = re.compile(r"(\.[A-Za-z]\w{0,11}){1,2}$")
 _MOST_TOKENS, _MOST_FOLDERS, _LONGEST_KEY = 16, 2, 200
 _OTHERS_TRIED = 8
-
-
-def paths_in(source: ForEach, position: int) -> list[str]:
-    """All of an input that could be a path."""
-    fields = (*parts_of_input(source.inputs[position]), *source.files[position])
-    nested = (one for field in fields for one in (field if type(field) is list else [field]))
-    return [os.fspath(field) for field in nested if isinstance(field, str | os.PathLike)]
 
 
 def names_in(source: ForEach, position: int) -> set[str]:
@@ -73,26 +68,28 @@ class Owners:
                 self._by_name[name].append(position)
         self._families: dict[tuple[Any, ...], bool] = {}
 
-    def of(self, file: str, scope: ReadScope) -> set[int]:
-        """The positions of the inputs that a recorded file belongs to."""
-        if named := self._naming(file):
-            return named
-        matches = self._matches(scope.path_of(file))
-        confirmed = [match for match in matches if self._has_family(match)]
-        return {match.position for match in confirmed or matches}
+    def of(self, file: str, keys: Iterable[str]) -> set[int]:
+        """The positions of the inputs that a recorded file belongs to, given its recorded keys."""
+        return self._naming(file).union(*(self._by_key.get(key, ()) for key in keys))
 
-    def is_own(self, path: str, file: str, position: int, is_certain: bool) -> bool:
-        """Whether a file that was opened while an input was drawn concerns its owners alone.
+    def keys_if_own(
+        self, path: str, file: str, position: int, is_certain: bool
+    ) -> tuple[str, ...] | None:
+        """The keys to record with a file that was opened while an input was drawn.
 
-        Unless it `is_certain` that this process opened it, it may be another worker's.
+        None if it may concern every input. Unless it `is_certain` that this process opened it, it
+        may be another worker's.
         """
         named = self._naming(file)
         if position in named:
-            return True
-        keyed = {match.position for match in self._matches(path) if self._has_family(match)}
-        if position in keyed:
-            return not named
-        return not is_certain and bool(named or keyed)
+            return ()
+        matches = [match for match in self._matches(path) if self._has_family(match)]
+        if any(match.position == position for match in matches):
+            is_own = not named
+        else:
+            is_own = not is_certain and bool(named or matches)
+        keys = {self._keys_of(match.position)[match.column] for match in matches}
+        return tuple(sorted(keys)) if is_own else None
 
     def _naming(self, file: str) -> set[int]:
         for names in names_for(file):
@@ -121,23 +118,21 @@ class Owners:
         return keys
 
     def _matches(self, path: str) -> list[_Match]:
-        alone: list[_Match] = []
-        shared: list[_Match] = []
+        """Those keys in a path that one input alone has."""
+        matches = []
         for start, stop, end in _pieces(path):
             piece = path[start:stop]
             digits = len(piece) if piece.isdecimal() and piece.startswith("0") else 0
             for key in {piece, str(int(piece)) if digits else piece}:
-                rows = self._by_key.get(key, {})
-                for position, column in rows.items() if len(rows) == 1 or not alone else ():
-                    match = _Match(position, column, path[:start], len(piece), path[stop:end])
-                    (alone if len(rows) == 1 else shared).append(match)
-        return alone or shared
+                if len(rows := self._by_key.get(key, {})) == 1:
+                    ((position, column),) = rows.items()
+                    matches.append(
+                        _Match(position, column, path[:start], len(piece), path[stop:end])
+                    )
+        return matches
 
     def _has_family(self, match: _Match) -> bool:
         """`model_1.pt` is not input 1's own if there is no `model_2.pt` for input 2."""
-        key = self._keys_of(match.position)[match.column]
-        if len(self._by_key[key]) > 1:
-            return False
         pattern = match[1:]
         if pattern not in self._families:
             last = len(self._source.inputs) - 1
@@ -172,15 +167,15 @@ def owners_in(source: ForEach) -> Owners:
     return _owners[id(source)]
 
 
-def own_reads(
-    source: Any, scope: ReadScope, items: Iterable[int], input_reads: dict[str, str]
-) -> dict[str, str]:
-    """Those of a record's `input_reads` that belong to these inputs."""
-    if not input_reads or not isinstance(source, ForEach):
-        return {}
+def narrowed(record: Record, source: Any, items: Iterable[int]) -> Record:
+    """The record, with only those of its `input_reads` that belong to these inputs."""
+    if not record.input_reads or not isinstance(source, ForEach):
+        return record
     owners, positions = owners_in(source), {item % len(source.inputs) for item in items}
-    return {
+    reads = {
         file: entry
-        for file, entry in input_reads.items()
-        if not positions.isdisjoint(owners.of(file, scope))
+        for file, entry in record.input_reads.items()
+        if not positions.isdisjoint(owners.of(file, record.input_keys.get(file, ())))
     }
+    keys = {file: keys for file, keys in record.input_keys.items() if file in reads}
+    return msgspec.structs.replace(record, input_reads=reads, input_keys=keys)

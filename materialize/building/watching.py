@@ -14,12 +14,13 @@ from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from materialize.building.inputs import ListedFiles
-from materialize.building.owners import names_for, names_in, owners_in, paths_in
+from materialize.building.owners import names_for, names_in, owners_in
 from materialize.building.process import busy_with
 from materialize.errors import warn
 from materialize.keys.reads import Watcher, listening
 from materialize.keys.scope import ReadScope, unseen_reads
 from materialize.schema.samples import Encoded
+from materialize.sources.adapters import paths_in
 from materialize.sources.for_each import ForEach
 from materialize.sources.open_source import OpenSource, prepare_process
 from materialize.sources.recipe import Recipe
@@ -93,8 +94,7 @@ class Reads:
     def take(self) -> None:
         """Hashes the files that were opened since the last call."""
         if news := self._watcher.take():
-            own = self._own_among(news)
-            self._process.unclaimed.add(Record(reads=news, input_reads=own))
+            self._process.unclaimed.add(self._sorted(news))
         if self._listener.has_gap and self._scope.reader and not self._has_warned:
             self._has_warned = True
             warn(unseen_reads(self._scope.reader))
@@ -128,20 +128,25 @@ class Reads:
                 self._listed.pop(item, None)
         return record
 
-    def _own_among(self, news: dict[str, str]) -> dict[str, str]:
-        """Removes the current input's own files. Returns those that `files=` does not cover."""
+    def _sorted(self, news: dict[str, str]) -> Record:
+        """Tells an input's own files from the rest, and leaves out those that `files=` covers."""
         if self._input is None:
-            return {}
+            return Record(reads=news)
         source, position = self._input
         listed = tuple(_as_folder(path) for path in source.files[position])
-        own = {}
-        for name in list(news):
+        record = Record()
+        for name, entry in news.items():
             path, is_certain = self._scope.path_of(name), name not in self._watcher.doubtful
             if _as_folder(path).startswith(listed):
-                del news[name]
-            elif owners_in(source).is_own(path, name, position, is_certain):
-                own[name] = news.pop(name)
-        return own
+                continue
+            keys = owners_in(source).keys_if_own(path, name, position, is_certain)
+            if keys is None:
+                record.reads[name] = entry
+                continue
+            record.input_reads[name] = entry
+            if keys:
+                record.input_keys[name] = keys
+        return record
 
 
 def _as_folder(path: str) -> str:

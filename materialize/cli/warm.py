@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 import click
 from humanfriendly import format_size
 
-from materialize.building.builder import carry_out, plan_for
-from materialize.building.checks.remaking import spot_checked
+from materialize.building.builder import carry_out, examined, plan_for
 from materialize.building.options import place_of
 from materialize.building.planning.plan import (
     Hit,
@@ -220,7 +219,7 @@ class _State(NamedTuple):
 
 
 def _state_of(request: Request, store: Store) -> _State:
-    found = spot_checked(request, store, survey(store, request))
+    found = examined(request, store)
     plan = decide(request, found)
     if isinstance(plan, Hit):
         warn_if_reused(request, plan)

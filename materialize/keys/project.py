@@ -209,14 +209,14 @@ class Reach:
     # The libraries that it mentions, and the user's modules that it lies in.
     mentions: set[str] = field(default_factory=set)
     modules: set[str] = field(default_factory=set)
-    # The first pieces of text among its values, and whether a `functools.cache` holds anything.
+    # The first pieces of text among its values, and each `functools.cache` that holds anything.
     texts: set[str] = field(default_factory=set)
     # The folders in its other texts, and the text in its code that has both a space and a slash.
     folders: set[str] = field(default_factory=set)
     phrases: set[str] = field(default_factory=set)
     # The libraries whose classes and native functions it holds. Unlike mentions, they seed nothing.
     packages: set[str] = field(default_factory=set)
-    has_filled_cache: bool = False
+    filled_caches: list[Any] = field(default_factory=list)
     # Each object that was hashed, by id, with its digest. Holding it keeps the id its own.
     seen: dict[int, tuple[Any, str]] = field(default_factory=dict)
 

@@ -35,6 +35,9 @@ from materialize.storage.manifest import MANIFEST
 from materialize.storage.records import OWN_OUTPUT, SAMPLED, UNSTEADY
 from materialize.storage.snapshots import CACHE_USE
 
+# The stamp with which this process last read each of the first so many files.
+_REMEMBERED_READS = 10_000
+_last_read: dict[str, str] = {}
 _WRITING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 _REMEMBERED_USES = 64
 _LISTING = frozenset({"os.listdir", "os.scandir"})
@@ -116,6 +119,8 @@ class Watcher:
             if entry := self._entry(path, digests.get(path)):
                 news[self._seen[path].name] = entry
                 self._reported.add(path)
+                if path in _last_read or len(_last_read) < _REMEMBERED_READS:
+                    _last_read[path] = self._seen[path].stamp
                 if self._seen[path].is_doubtful:
                     self.doubtful.add(self._seen[path].name)
         return news
@@ -211,6 +216,12 @@ def _unwatched() -> Iterator[None]:
         yield
     finally:
         _this_thread.is_unwatched = outer
+
+
+def changed_since_read(paths: Iterable[str]) -> list[str]:
+    """Those of these files that a source has read in this process, and that have changed since."""
+    stamps = ((path, _last_read.get(_absolute(path)), regular_file(path)) for path in paths)
+    return [path for path, then, now in stamps if then and now and then != stamp_of(now)]
 
 
 def _absolute(path: str) -> str:

@@ -235,7 +235,7 @@ def has_filled_memo(
     A loader under `functools.cache` opens its file once in a process. If that was before the build,
     no watcher sees it. So in that case, the files that the source's own text names count as read.
     """
-    return reach.has_filled_cache or any(
+    return bool(reach.filled_caches) or any(
         digest in _EMPTY and digest != now.get(name) for name, digest in before_any_run.items()
     )
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from materialize.errors import SourceError, UsageError
+from materialize.errors import SourceError, UsageError, warn
 from materialize.keys.files import file_ingredients
 from materialize.keys.hasher import Comparison, Exemptions
 from materialize.keys.inputs import value_digests
@@ -18,10 +18,11 @@ from materialize.keys.key import Change, Key, Snapshot, changes_between, snapsho
 from materialize.keys.libraries import caches, gpu_use, is_unseeded
 from materialize.keys.places import parse_ignore, spelling, unmatched_error
 from materialize.keys.project import Project, Rules, is_cache
+from materialize.keys.reads import changed_since_read
 from materialize.keys.scope import ReadScope, accounts_for, has_filled_memo, reader_named
 from materialize.keys.walker import CHECK, Walker
 from materialize.schema.samples import Signature
-from materialize.sources.adapters import history_of
+from materialize.sources.adapters import history_of, paths_in
 from materialize.sources.for_each import Derived, ForEach
 from materialize.sources.indexed import Indexed
 from materialize.sources.kinds import Kind, kind_of
@@ -52,7 +53,7 @@ class SourceKey:
         reach = walker.reach
         self._walked = _without_drift(walker)
         self.names_read = reach.attributes | reach.words | reach.imported_names
-        self._names = reach.names
+        self._names, self._filled_caches = reach.names, reach.filled_caches
         differing = walker.rules.differing_releases | self._project.differing_releases
         self._differing_releases = sorted(differing, reverse=True)
 
@@ -108,10 +109,27 @@ class SourceKey:
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """Keeps the source's key, whatever the source does to itself meanwhile."""
+        self._empty_outdated_memos()
         try:
             yield
         finally:
             _remember_drift(self._walked, self._walk())
+
+    def _empty_outdated_memos(self) -> None:
+        """Otherwise what this process read before an edit would be stored under the new hash."""
+        if not self.scope.has_filled_memo:
+            return
+        source = self.recipe.source
+        inputs = range(len(source.inputs)) if isinstance(source, ForEach) else ()
+        of_inputs = (path for position in inputs for path in paths_in(source, position))
+        changed = changed_since_read(itertools.chain(self.scope.presumed, of_inputs))
+        for function in self._filled_caches if changed else ():
+            function.cache_clear()
+        if changed and not self._filled_caches:
+            warn(
+                f"{changed[0]} has changed since this process read it, and the source keeps what "
+                "it has read. If it kept that file, delete the cache and build in a new process."
+            )
 
     def released_ingredients(self) -> Iterator[dict[str, str]]:
         for release in () if self._has_moved_on else self._differing_releases:

@@ -96,7 +96,7 @@ def _of_routine(value: Any, rules: Rules, reach: Reach) -> Any:
             return type(value), value.__wrapped__, parts.Attributes(settings)
     if wraps_users_code:
         if hasattr(value, "cache_info") and value.cache_info().currsize:
-            reach.has_filled_cache = True
+            reach.filled_caches.append(value)
         return type(value), value.__wrapped__
     if inspect.isroutine(value) or is_wrapper:
         owner = getattr(value, "__self__", None)

@@ -3,17 +3,18 @@
 import functools
 import os
 import re
+import time
 from dataclasses import replace
 
 import msgspec
 
 from materialize.building.assembly.recovery import borrowed, listed_gaps, whole_items
-from materialize.building.fetching import time_made
 from materialize.building.planning.survey import Stored
 from materialize.building.planning.updates import UNMOVED, compare
 from materialize.building.request import Request, default_name
+from materialize.building.shared import caches_of_source, lacks_files, time_of
 from materialize.cache.stored import with_current_manifest
-from materialize.errors import CorruptCacheError
+from materialize.errors import CorruptCacheError, UsageError
 from materialize.schema.fields import Schema
 from materialize.schema.tree import Unstorable
 from materialize.storage.assembly import (
@@ -66,16 +67,39 @@ def _name_of(request: Request) -> str:
 def _send(
     request: Request, origin: Store, target: Store, scratch: LocalStore, cache: Manifest
 ) -> int:
-    made = msgspec.structs.replace(cache.origin, made=time_made(origin, cache))
-    cache, old = msgspec.structs.replace(cache, origin=made), readable_manifest(target)
+    is_checked = not lacks_files(request, cache)
+    checked = time.time() if is_checked else time_of(origin, cache)
+    cache, old = _checked_at(cache, checked), readable_manifest(target)
     is_whole = old is not None and not evident_damage(target, old)
     if old and is_whole and old.key == cache.key:
         if _holds_all_of(Held.at(target, old), Held.at(origin, cache)):
+            if is_checked and _has_later_neighbour(request, target, old):
+                return transfer(_checked_at(old, checked), target, target, trust_listed=True)
             tidy(target)
             return 0
+        if not is_checked and time_of(target, old) > checked:
+            raise UsageError(
+                f"{target.url} holds a later cache, and without the data files this machine cannot "
+                "tell which is right. Build with --cache-from first, or leave out --cache-to."
+            )
         if update := _as_update(request, cache, origin, old, target, scratch):
             return transfer(update, scratch, target, trust_listed=True)
     return transfer(cache, origin, target, trust_listed=is_whole)
+
+
+def _checked_at(cache: Manifest, when: float) -> Manifest:
+    return msgspec.structs.replace(
+        cache, origin=msgspec.structs.replace(cache.origin, checked=when)
+    )
+
+
+def _has_later_neighbour(request: Request, target: Store, old: Manifest) -> bool:
+    """After an edit was undone, a machine without the files would take that one's version."""
+    record = old.record()
+    if not (record.reads or record.input_reads or record.files):
+        return False
+    caches = caches_of_source(request, target.url.rpartition("/")[0], [])
+    return any(time_of(*cache) > time_of(target, old) for cache in caches)
 
 
 def _holds_all_of(old: Held, new: Held) -> bool:

@@ -4,6 +4,7 @@ import abc
 import contextlib
 import copy
 import inspect
+import os
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -335,6 +336,13 @@ def _fresh(value: Any) -> Any:
         if type(value) in (list, tuple):
             return type(value)(map(_fresh, value))
         return value
+
+
+def paths_in(source: ForEach, position: int) -> list[str]:
+    """All of an input that could be a path."""
+    fields = (*parts_of_input(source.inputs[position]), *source.files[position])
+    nested = (one for field in fields for one in (field if type(field) is list else [field]))
+    return [os.fspath(field) for field in nested if isinstance(field, str | os.PathLike)]
 
 
 def parts_of_input(value: Any) -> Collection[Any]:

@@ -17,8 +17,8 @@ from materialize.storage.table import cursor_of, item_at, items_before
 MANIFEST = "materialize.json"
 # Fields that the first release did not write. Empty ones are left out.
 _LATER_FIELDS = (
-    "details", "reads", "codecs", "inputs", "input_reads", "skipped", "part", "reached",
-    "ancestors", "last_update", "shard_size", "runs", "earlier",
+    "details", "reads", "codecs", "inputs", "input_reads", "input_keys", "skipped", "part",
+    "reached", "ancestors", "last_update", "shard_size", "runs", "earlier",
 )  # fmt: skip
 
 Format = Literal["tf", "hdf5"]
@@ -60,6 +60,7 @@ class Manifest(msgspec.Struct, frozen=True):
     # The inputs of a `for_each` source, and the files that were read for one of them alone.
     inputs: Inputs | None = None
     input_reads: dict[str, str] = {}
+    input_keys: dict[str, tuple[str, ...]] = {}
     skipped: tuple[Skip, ...] = ()
     part: Part | None = None
     # A cursor past the last sample, up to which the source is known to give nothing more.
@@ -131,7 +132,8 @@ class Manifest(msgspec.Struct, frozen=True):
         files = self.inputs.files if self.inputs else ()
         reached = range(self.items.start, min(self.items.stop, len(files)))
         listed = {at: files[at] for at in reached if files[at]}
-        return Record(dict(self.reads), dict(self.input_reads), listed, list(self.skipped))
+        reads, input_reads, skipped = dict(self.reads), dict(self.input_reads), list(self.skipped)
+        return Record(reads, input_reads, listed, skipped, dict(self.input_keys))
 
     def with_record(self, record: Record) -> "Manifest":
         inputs = self.inputs
@@ -145,6 +147,7 @@ class Manifest(msgspec.Struct, frozen=True):
             self,
             reads=dict(sorted(record.reads.items())),
             input_reads=dict(sorted(record.input_reads.items())),
+            input_keys=dict(sorted(record.input_keys.items())),
             inputs=inputs,
             skipped=tuple(sorted(skips.values(), key=lambda skip: skip.item)),
         )

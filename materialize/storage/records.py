@@ -57,6 +57,9 @@ class Record(msgspec.Struct, omit_defaults=True):
     # The hashes of the listed files, as in `Inputs.files`, by the input's position.
     files: dict[int, str] = {}
     skipped: list[Skip] = []
+    # For each of `input_reads` that no input names outright, the keys in its path that tell whose
+    # it is (see building.owners).
+    input_keys: dict[str, tuple[str, ...]] = {}
 
     def add(self, other: "Record | None") -> None:
         """A file of which the two saw different contents becomes `UNSTEADY`, which none matches."""
@@ -68,6 +71,8 @@ class Record(msgspec.Struct, omit_defaults=True):
             if self.files.setdefault(position, hashes) != hashes:
                 self.files[position] = unsteady(hashes)
         self.skipped += other.skipped
+        for name, keys in other.input_keys.items():
+            self.input_keys[name] = tuple(sorted({*keys, *self.input_keys.get(name, ())}))
 
 
 def unsteady(hashes: str) -> str:
@@ -149,6 +154,8 @@ class Origin(msgspec.Struct, frozen=True, omit_defaults=True):
     # In ISO 8601. A build from nothing leaves it to the time of the manifest's file, and so gives
     # the same bytes each time.
     made: str = ""
+    # In a shared cache: when a machine with its data files last found it fresh, in seconds.
+    checked: float = 0
     changes: tuple[Change, ...] = ()
     commit: str = ""
     libraries: dict[str, str] = {}

@@ -25,9 +25,10 @@ from materialize.schema.fields import Schema
 from materialize.storage.block import Block, BlockReader, Span, cut, rows_at
 from materialize.storage.folder import TAG, as_folder, names_with, refuse_foreign
 from materialize.storage.manifest import MANIFEST, Manifest, read_manifest
-from materialize.storage.records import Change, Inputs, LogEntry, Origin
+from materialize.storage.records import Change, Inputs, LogEntry, Origin, conflicts
 from materialize.storage.stores import Store
 from materialize.storage.table import SHAPE
+from materialize.text import counted
 
 # Half of one less is a prime too, so no two places in a run have the same weight.
 _PRIME = 0xF39CC0605CEDC8341082276BF3A2878F
@@ -309,8 +310,9 @@ def _changes(old: Manifest, new: Manifest) -> Iterator[Change]:
         yield Change(f"files that it reads changed: {', '.join(files[:_NAMED_INPUTS])}")
     if old.inputs and new.inputs:
         yield from _changes_of_inputs(old.inputs, new.inputs)
-    if any(new.input_reads.get(name, entry) != entry for name, entry in old.input_reads.items()):
-        yield Change("files that inputs read changed")
+    if files := conflicts(old.input_reads, new.input_reads):
+        # Their names would outlive an input that is erased.
+        yield Change(f"{counted(len(files), 'file')} that inputs read changed")
     if len(old.skipped) != len(new.skipped):
         yield Change(f"skipped: from {len(old.skipped):,} to {len(new.skipped):,}")
     if old.count != new.count:

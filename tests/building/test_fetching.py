@@ -11,6 +11,7 @@ import pytest
 from materialize import (
     MaterializeWarning,
     SourceError,
+    StaleCacheError,
     UsageError,
     build,
     for_each,
@@ -251,3 +252,33 @@ def test_a_stream_fetches_too(team, path, calls):
         assert slides_in(live.wait()) == "aaabbb"
     # A stream compares its builder's first sample with this process's.
     assert "b" not in calls.taken()
+
+
+@pytest.mark.parametrize("listed", [False, True])
+@pytest.mark.parametrize(("edited", "right"), [("b", ["00", "10"]), ("shared", ["01", "01"])])
+def test_a_machine_without_the_files_learns_of_an_edit_from_the_store(
+    team, tmp_path, calls, files, listed, edited, right
+):
+    laptop, data = tmp_path / "laptop", list(Path().glob("*.txt"))
+    texts(team, listed)
+    texts(laptop, listed, cache_from=team)
+    Path(f"{edited}.txt").write_text("1")
+    texts(team, listed, on_stale="rebuild")
+    for file in data:
+        file.unlink()
+    calls.taken()
+    assert texts(laptop, listed) == ["00", "00"]
+    with pytest.raises(StaleCacheError, match="'b'" if edited == "b" else r"shared\.txt"):
+        texts(laptop, listed, cache_from=team)
+    assert texts(laptop, listed, cache_from=team, on_stale="rebuild") == right
+    assert texts(laptop, listed, cache_from=team) == right
+    assert calls.taken() == ""
+
+
+@pytest.mark.parametrize("listed", [False, True])
+def test_an_older_store_does_not_undo_an_edit(team, path, calls, files, listed):
+    texts(team, listed)
+    Path("b.txt").write_text("1")
+    texts(path, listed)
+    Path("b.txt").unlink()
+    assert texts(path, listed, cache_from=team) == ["00", "10"]

@@ -213,3 +213,45 @@ def test_an_input_that_moves_to_another_part_takes_its_record_along(
     update(parts[1], "eabcd", part=(1, 2))
     merge(parts, path)
     assert make(path, "eabcd") == ["old", "old", "new", "old", "old"]
+
+
+def test_a_rebuild_in_the_same_process_does_not_store_what_a_memo_kept(path):
+    for text in ("old", "new"):
+        write("weights", text)
+        cache = build(for_each([1, 2], weighted), None, path, workers=1, on_stale="rebuild")
+        assert list(cache) == [text.encode()] * 2
+
+
+def test_a_memo_that_cannot_be_emptied_is_named(path):
+    def source(memo={}):  # noqa: B006
+        if not memo:
+            memo["weights"] = Path("weights.txt").read_text()
+        yield memo["weights"]
+
+    build(source, 1, path)
+    write("weights", "newer")
+    with pytest.warns(MaterializeWarning, match=r"weights\.txt has changed since this process"):
+        build(source, 1, path, on_stale="rebuild")
+
+
+@pytest.mark.parametrize("pattern", ["data/{}.txt", "data/scan_{}_left.txt"])
+def test_a_removed_inputs_file_leaves_the_record(path, pattern):
+    def samples(row):
+        yield Path(pattern.format(row["id"])).read_text()
+
+    def texts(names, **options):
+        rows = [{"id": name, "site": "data/site", "label": 3} for name in names]
+        return len(build(for_each(rows, samples, id="id"), None, path, workers=1, **options))
+
+    names = [f"PAT{number}X" for number in range(4)]
+    Path("data").mkdir()
+    for name in names:
+        Path(pattern.format(name)).write_text("scan")
+    texts(names)
+    assert texts(names[:3], on_stale="rebuild") == 3
+    assert pattern.format("PAT3X") not in (path / "materialize.json").read_text()
+    Path(pattern.format("PAT3X")).write_text("scrubbed")
+    assert texts(names[:3]) == 3
+    Path(pattern.format("PAT1X")).write_text("scanned again")
+    with pytest.raises(StaleCacheError, match="a file of input 'PAT1X' changed"):
+        texts(names[:3])

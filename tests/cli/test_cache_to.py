@@ -114,3 +114,41 @@ def test_the_config_names_a_store_from_its_own_folder(cli, drawn, monkeypatch):
 def test_a_mistake_is_refused_before_the_build(cli, drawn, flags):
     cli(f"warm data.py:tiles -n 3 --path cache {flags}", status=2)
     assert drawn() == []
+
+
+WITH_FILES = """
+    from pathlib import Path
+    from materialize import for_each
+
+    def number_in(name):
+        yield int(Path(name).read_text())
+
+    source = for_each(["a.txt", "b.txt"], number_in)
+"""
+
+
+def warm_files(cli, flags, status=0, **contents):
+    write_script("files.py", WITH_FILES)
+    for name in "ab":
+        Path(f"{name}.txt").unlink(missing_ok=True)
+    for name, number in contents.items():
+        Path(f"{name}.txt").write_text(str(number))
+    return cli(f"warm files.py:source -n all --on-stale rebuild {flags}", status)
+
+
+def test_the_version_that_was_checked_last_is_fetched(cli):
+    warm_files(cli, "--path one --cache-to store", a=1, b=2)
+    warm_files(cli, "--path two --cache-to store", a=1, b=22)
+    warm_files(cli, "--path one --cache-to store", a=1, b=2)
+    warm_files(cli, "--path laptop --cache-from store")
+    assert list(load("laptop")) == [1, 2]
+
+
+def test_a_machine_without_the_files_cannot_roll_the_store_back(cli):
+    warm_files(cli, "--path ci/cache --cache-to store", a=1, b=2)
+    warm_files(cli, "--path laptop/cache --cache-from store")
+    warm_files(cli, "--path ci/cache --cache-to store", a=1, b=22)
+    refused = warm_files(cli, "--path laptop/cache --cache-to store", status=2)
+    assert "holds a later cache" in refused.stderr
+    warm_files(cli, "--path laptop/cache --cache-from store --cache-to store")
+    assert [list(load(one)) for one in (*Path("store").iterdir(), "laptop/cache")] == [[1, 22]] * 2

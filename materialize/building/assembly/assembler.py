@@ -15,7 +15,7 @@ from materialize.building.assembly.merger import ChunkMerger
 from materialize.building.assembly.order import Backlog, Limits, Sequencer
 from materialize.building.assembly.recovery import ChunkFinder
 from materialize.building.checks.repeats import RepeatGuard
-from materialize.building.owners import own_reads
+from materialize.building.owners import narrowed
 from materialize.building.progress import Advice, Progress
 from materialize.building.request import Request
 from materialize.errors import SampleError, SourceError
@@ -48,7 +48,6 @@ class Assembler:
         # What all the segments that it was given were made from.
         self.record = Record()
         self._source = request.recipe.source
-        self._scope = request.scope
         self.sequencer = Sequencer(draft)
         sized = msgspec.structs.replace(
             draft, shard_size=request.options.shard_size or draft.shard_size
@@ -178,6 +177,7 @@ class Assembler:
         self.seal()
         sequencer, manifest = self.sequencer, self._manifest()
         items = range(manifest.items.start, items_before(sequencer.cursor))
+        manifest = manifest.with_record(narrowed(manifest.record(), self._source, items))
         source_ended = limits.source_ends and sequencer.cursor >= limits.end
         manifest = msgspec.structs.replace(
             manifest,
@@ -185,7 +185,6 @@ class Assembler:
             schema=manifest.schema or _NO_SAMPLES,
             total=sequencer.count if source_ended else manifest.total,
             ended=source_ended or manifest.ended,
-            input_reads=own_reads(self._source, self._scope, items, manifest.input_reads),
             skipped=tuple(s for s in manifest.skipped if s.item < item_at(sequencer.cursor)),
         )
         return finished(manifest, self._folder, sequencer.cursor)

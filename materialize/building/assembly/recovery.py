@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import msgspec
 
-from materialize.building.owners import own_reads
+from materialize.building.owners import narrowed
 from materialize.building.planning.plan import Kept, Work
 from materialize.building.planning.updates import Move, moved, moved_skips
 from materialize.building.request import Request
@@ -134,9 +134,8 @@ def record_of(
         return msgspec.structs.replace(whole, skipped=moved_skips(whole.skipped, moves))
     items = {item for segment in segments for item in segment.items}
     files = ((moved(old, moves), hashes) for old, hashes in whole.files.items())
-    return Record(
-        reads=whole.reads,
-        input_reads=own_reads(request.recipe.source, request.scope, items, whole.input_reads),
+    return msgspec.structs.replace(
+        narrowed(whole, request.recipe.source, items),
         files={item: hashes for item, hashes in files if item is not None and item in items},
         skipped=[skip for skip in moved_skips(whole.skipped, moves) if skip.item in items],
     )

@@ -32,6 +32,8 @@ class Stored:
     has_samples: bool = True
     # The changed files among those that were read for one input alone.
     changed_input_files: tuple[str, ...] = ()
+    # The inputs, by their new positions, with an absent file of which others have a later version.
+    superseded: frozenset[int] = frozenset()
     # What is on disk, if `manifest` has its inputs in the terms of a later `ignore=` or `files=`.
     as_written: Manifest | None = None
 

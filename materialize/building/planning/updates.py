@@ -108,11 +108,15 @@ def compare(request: Request, stored: Stored) -> Update:
     wanted, held = request.inputs, stored.manifest.inputs
     if wanted is None or held is None:
         return Update(inputs=wanted)
-    rewritten = _owners_of(request, stored.changed_input_files)
-    if not rewritten and (wanted.values, wanted.files) == (held.values, held.files):
+    rewritten = _owners_of(request, stored)
+    if (
+        not rewritten
+        and not stored.superseded
+        and (wanted.values, wanted.files) == (held.values, held.files)
+    ):
         return Update(inputs=wanted)
 
-    now_at = _unchanged_inputs(held, wanted, set(rewritten))
+    now_at = _unchanged_inputs(held, wanted, {*rewritten, *stored.superseded})
     files = list(wanted.files)
     for old, new in now_at.items():
         files[new] = held.files[old]
@@ -188,12 +192,13 @@ def without(moves: Iterable[Move], items: Iterable[int]) -> tuple[Move, ...]:
     return tuple(move for move in kept if move.first < move.stop)
 
 
-def _owners_of(request: Request, files: Sequence[str]) -> dict[int, str]:
-    """One of these files for each input that has any, by its position."""
-    source = request.recipe.source
+def _owners_of(request: Request, stored: Stored) -> dict[int, str]:
+    """One changed file for each input that has any, by its position."""
+    source, files = request.recipe.source, stored.changed_input_files
     if not files or not isinstance(source, ForEach):
         return {}
-    return {at: file for file in files for at in owners_in(source).of(file, request.scope)}
+    owners, keys = owners_in(source), stored.manifest.input_keys
+    return {at: file for file in files for at in owners.of(file, keys.get(file, ()))}
 
 
 def _same_files(wanted: str, held: str) -> bool:
