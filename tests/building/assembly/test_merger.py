@@ -63,7 +63,9 @@ def test_a_sample_is_copied_once_for_each_tier_and_few_files_remain(journal):
         journal.merge()
     segments, sizes = journal.recovered(), []
     assert [segment.rows for segment in segments] == [64, 64, 16, 4, 1, 1]
-    assert [segment.span for segment in segments][-1].block == journal.merger.spans()[-1].block
+    assert [segment.span for segment in segments][-1].block == journal.merger.segments()[
+        -1
+    ].span.block
     assert journal.copied <= 3 * 150
     for segment in segments:
         with BlockReader(segment.span, segment.schema) as reader:
@@ -88,7 +90,9 @@ def test_an_unfinished_item_is_merged_apart_and_a_chunk_keeps_its_age(journal):
     cursors = [cursor_of(item, taken) for item in range(2) for taken in range(6)]
     for before, after in itertools.pairwise(cursors):
         journal.commit([before], [before, after])
-    os.utime(journal.folder.journal.path / journal.merger.spans()[0].block.table, (1000, 1000))
+    os.utime(
+        journal.folder.journal.path / journal.merger.segments()[0].span.block.table, (1000, 1000)
+    )
     journal.merge()
     first, second = journal.recovered()
     assert (first.stop, second.stop) == (cursor_of(1), cursor_of(1, 5))
@@ -114,8 +118,8 @@ def test_few_files_wait_for_a_shard_however_many_samples(
         # A merge comes every 14 or 100 samples.
         if i % (count // 1000) == 0:
             chunks.merge_if_due()
-            most = max(most, len(chunks.spans()))
-    assert sum(span.rows for span in chunks.spans()) == count
+            most = max(most, len(chunks.segments()))
+    assert sum(span.rows for span in chunks.segments()) == count
     assert most < 100
 
 
