@@ -73,7 +73,7 @@ class Owners:
         return self._naming(file).union(*(self._by_key.get(key, ()) for key in keys))
 
     def keys_if_own(
-        self, path: str, file: str, position: int, is_certain: bool
+        self, path: str, file: str, position: int | None, is_certain: bool
     ) -> tuple[str, ...] | None:
         """The keys to record with a file that was opened while an input was drawn.
 

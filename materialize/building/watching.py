@@ -53,7 +53,8 @@ def _process_reads(scope: ReadScope) -> _ProcessReads:
 class Reads:
     """Sorts the files that one copy reads into the records of its items."""
 
-    def __init__(self, scope: ReadScope) -> None:
+    def __init__(self, scope: ReadScope, source: object) -> None:
+        self._source = source
         self._scope, self._process = scope, _process_reads(scope)
         self._closing = contextlib.ExitStack()
         self._listener = self._closing.enter_context(listening(scope))
@@ -130,10 +131,11 @@ class Reads:
 
     def _sorted(self, news: dict[str, str]) -> Record:
         """Tells an input's own files from the rest, and leaves out those that `files=` covers."""
-        if self._input is None:
+        source, position = self._input or (self._source, None)
+        if not isinstance(source, ForEach):
             return Record(reads=news)
-        source, position = self._input
-        listed = tuple(_as_folder(path) for path in source.files[position])
+        # While this copy starts, other workers may already be opening their inputs' files.
+        listed = () if position is None else tuple(map(_as_folder, source.files[position]))
         record = Record()
         for name, entry in news.items():
             path, is_certain = self._scope.path_of(name), name not in self._watcher.doubtful
@@ -158,7 +160,7 @@ class Copy:
 
     def __init__(self, recipe: Recipe, scope: ReadScope, *, prepares: bool) -> None:
         """One that `prepares` first runs the user's `worker_setup`."""
-        self.scope, self.reads = scope, Reads(scope)
+        self.scope, self.reads = scope, Reads(scope, recipe.source)
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self.reads.close)
             with self.reads.watching():

@@ -168,6 +168,7 @@ LIBRARY_SOURCES = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:.* is a MetaTensor")
 @pytest.mark.parametrize("library", LIBRARY_SOURCES)
 def test_a_librarys_dataset_builds_and_hits(library, path):
     text = LIBRARY_SOURCES[library]

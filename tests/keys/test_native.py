@@ -298,3 +298,20 @@ def test_where_nothing_can_be_heard_an_inputs_paths_are_presumed(channel, data, 
         f"print(*remade('a path in the row', Path('{data}'), '{path}', 1))"
     )
     assert run_without(["fanotify_groups", "inotify_instances"], code) == "2 of 6\n"
+
+
+def test_another_process_that_reads_while_a_copy_starts_costs_no_rebuild(data, path):
+    clips = [data / f"{name}.wav" for name in "ab"]
+    for clip in clips:
+        write(clip)
+    log = Log(path.with_name("calls.log"))
+    source = for_each(clips, lambda clip: [log.note(clip.stem) or first_byte(clip)])
+
+    def like_another_worker():
+        subprocess.run(["cat", data / "b.wav"], capture_output=True, check=True)
+
+    options = {"workers": 1, "worker_setup": like_another_worker, "on_stale": "rebuild"}
+    build(source, None, path, **options)
+    write(clips[1], "2")
+    build(source, None, path, **options)
+    assert log.lines() == ["a", "b", "b"]
