@@ -184,6 +184,7 @@ class Producer(Copy):
         if is_unseen and self.source.adapter.lazy:
             self.reads.begin_input(self.source.recipe.source, item, is_unseen=True)
             self.reads.take()
+        self.reads.note_absent_files()
         self.reads.claim(item)
         return self.reads.record_of(range(item, item + 1))
 

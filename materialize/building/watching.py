@@ -17,18 +17,20 @@ from materialize.building.inputs import ListedFiles
 from materialize.building.owners import names_for, names_in, owners_in
 from materialize.building.process import busy_with
 from materialize.errors import warn
-from materialize.keys.reads import Watcher, listening
+from materialize.keys.reads import Watcher, early_reads, listening
 from materialize.keys.scope import ReadScope, unseen_reads
 from materialize.schema.samples import Encoded
 from materialize.sources.adapters import paths_in
 from materialize.sources.for_each import ForEach
 from materialize.sources.open_source import OpenSource, prepare_process
 from materialize.sources.recipe import Recipe
-from materialize.storage.records import Record, add_reads
+from materialize.storage.records import ABSENT, Record, add_reads
 
 # Every chunk repeats this many of its process's first reads, such as a model's weights, so that
 # it does not rely on the chunk in which they were made.
 _REPEATED_READS = 64
+# Without inputs, the files of samples cannot be told from a model's, which come among the first.
+_EARLY_READS = 8
 _Result = TypeVar("_Result")
 _Copy = TypeVar("_Copy", bound="Copy")
 
@@ -92,10 +94,20 @@ class Reads:
         with self._lock:
             self._records[item], self._listed[item] = record, listed
 
+    def note_absent_files(self) -> None:
+        """For an input that failed: it is tried again once a file that it names arrives."""
+        for path in paths_in(*self._input)[:_EARLY_READS] if self._input else ():
+            if os.path.splitext(path)[1] and not os.path.lexists(path):
+                self._process.unclaimed.add(self._sorted({self._scope.name_of(path): ABSENT}))
+
     def take(self) -> None:
         """Hashes the files that were opened since the last call."""
         if news := self._watcher.take():
-            self._process.unclaimed.add(self._sorted(news))
+            record, early = self._sorted(news), early_reads(self._scope)
+            self._process.unclaimed.add(record)
+            room = (_REPEATED_READS if self._input else _EARLY_READS) - len(early)
+            for name in itertools.islice(record.reads, max(room, 0)):
+                early[os.path.abspath(self._scope.path_of(name))] = None
         if self._listener.has_gap and self._scope.reader and not self._has_warned:
             self._has_warned = True
             warn(unseen_reads(self._scope.reader))

@@ -314,7 +314,10 @@ def _row_of_each(
         cell = row.get(on)
         is_rounded = isinstance(cell, float) and abs(cell) >= _EXACT_FLOATS
         if not is_blank(cell) and not is_rounded:
-            found.get(str(as_id(cell)), []).append(row)
+            text = str(as_id(cell))
+            # pandas saves a column of integers that has an empty cell as "7.0".
+            is_float = text not in found and text.removesuffix(".0").lstrip("-").isdecimal()
+            found.get(text.removesuffix(".0") if is_float else text, []).append(row)
     if missing := [name for name in ids if not found[str(name)]]:
         more = f", nor for {len(missing) - 1:,} more" if len(missing) > 1 else ""
         raise UsageError(

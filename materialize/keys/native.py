@@ -38,7 +38,9 @@ _LIMITS, _LIMITS_FOR_ANY_SOURCE = (100_000, 10.0), (5_000, 0.5)
 _LONGEST_PATH = 1024
 _ANCESTORS = 3
 _MOST_TABLES, _MOST_TABLE_BYTES, _MOST_FOLDERS_IN_A_TABLE = 32, 1 << 23, 2_000
-_FOLDER_IN_A_CELL = re.compile(rb"""(?<![^\n\t,;"'])[^\n\t,;"']*/""")
+_FOLDER_IN_A_CELL = re.compile(rb"""(?<![^\n\t,;"'>=])[^\n\t,;"'<>]*/""")
+# Text files in which native code finds the paths of others, such as the tiles of a mosaic.
+_INDEXES = (".vrt", ".mhd", ".nhdr", ".m3u8", ".ffconcat", ".mpd")
 _NO_DATA = ("node_modules", "__pycache__", "site-packages", "dist-packages")
 
 
@@ -208,6 +210,8 @@ class Listener:
             for text in texts:
                 if len(text) <= _LONGEST_PATH and "\n" not in text and "://" not in text:
                     for path in self._scope.meanings_of(text, also_from):
+                        if path.endswith(_INDEXES):
+                            self._follow_table(path)
                         below += self._lead(path)
             self._walk(below)
 
@@ -218,11 +222,16 @@ class Listener:
                 with self._lock:
                     self._walk(self._lead(os.path.normpath(path)))
             return
+        self._tables_read += f"table {path}" not in self._followed
+        self._follow_table(path)
+
+    def _follow_table(self, path: str) -> None:
         if f"table {path}" in self._followed or not os.path.isfile(path):
             return
         self._followed.add(f"table {path}")
-        self._tables_read += 1
-        with open(path, "rb") as table:
+        self.note_python(path)
+        cells: dict[bytes, None] = {}
+        with contextlib.suppress(OSError), open(path, "rb") as table:
             cells = dict.fromkeys(_FOLDER_IN_A_CELL.findall(table.read(_MOST_TABLE_BYTES)))
         # A line may also be "name /path", or "name: /path".
         named = (one for cell in cells for one in (cell.strip(), cell.split()[-1]))
@@ -281,11 +290,14 @@ class Listener:
         if (watch := self._watch(folder)) is None:
             return subfolders
         self._names[watch].append(os.path.join(folder, ""))
+        indexes = []
         with contextlib.suppress(OSError), os.scandir(folder or ".") as entries:
             for entry in entries:
                 if time.monotonic() > deadline:
                     self.has_gap = True
                     break
+                if entry.name.endswith(_INDEXES):
+                    indexes.append(entry.name)
                 if entry.is_file(follow_symlinks=False) or entry.name.startswith("."):
                     continue
                 if entry.is_dir():
@@ -294,6 +306,8 @@ class Listener:
                 elif entry.is_symlink():
                     self._watch_target(os.path.join(folder, entry.name))
         subfolders.sort()
+        for index in sorted(indexes)[:_MOST_TABLES]:
+            self._follow_table(os.path.join(folder, index))
         return subfolders
 
     def _watch_target(self, link: str) -> None:

@@ -80,6 +80,7 @@ class Watcher:
         _install_hook()
         for path in scope.presumed:
             self._note_read(path, for_update=False, is_native=True)
+        self._presumed = set(self._seen)
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -138,7 +139,8 @@ class Watcher:
         if changed and sighting.may_be_output:
             self._outputs.add(path)
         if path in self._outputs:
-            return OWN_OUTPUT if path in self._reported else None
+            # Another watcher of this build may have reported a presumed file.
+            return OWN_OUTPUT if path in self._reported or path in self._presumed else None
         # With a hash from before the change, `add_reads` can tell an edit from a mere touch.
         return UNSTEADY if changed and path not in self._reported else digest
 
@@ -216,6 +218,12 @@ def _unwatched() -> Iterator[None]:
         yield
     finally:
         _this_thread.is_unwatched = outer
+
+
+@functools.lru_cache(maxsize=4)
+def early_reads(scope: ReadScope) -> dict[str, None]:
+    """The paths of the first files that one build read in this process, other than inputs' own."""
+    return {}
 
 
 def changed_since_read(paths: Iterable[str]) -> list[str]:

@@ -12,6 +12,7 @@ import time
 import urllib.parse
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from materialize.keys.code import short_hash
 from materialize.keys.project import Reach
@@ -227,17 +228,22 @@ _MOST_SUFFIXES = 4
 _EMPTY = ("None", short_hash("dict"), short_hash("list"))
 
 
-def has_filled_memo(
+def filled_memos(
     reach: Reach, now: Mapping[str, str], before_any_run: Mapping[str, str]
-) -> bool:
-    """The two mappings are the source's ingredients.
+) -> set[str]:
+    """The names of those that the source reaches. The two mappings are its ingredients.
 
     A loader under `functools.cache` opens its file once in a process. If that was before the build,
-    no watcher sees it. So in that case, the files that the source's own text names count as read.
+    no watcher sees it. So in that case, the files that the source's own text names count as read,
+    and those that an earlier build read while it filled the memo.
     """
-    return bool(reach.filled_caches) or any(
-        digest in _EMPTY and digest != now.get(name) for name, digest in before_any_run.items()
-    )
+    empty = (name for name, digest in before_any_run.items() if digest in _EMPTY)
+    variables = {name for name in empty if before_any_run[name] != now.get(name)}
+    return variables | {memo_name(function) for function in reach.filled_caches}
+
+
+def memo_name(function: Any) -> str:
+    return f"{function.__module__}.{getattr(function, '__qualname__', '')}"
 
 
 def _files_named(texts: list[str], root: str) -> list[str]:

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import inspect
 import itertools
+import re
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from pathlib import Path
@@ -18,8 +19,8 @@ from materialize.keys.key import Change, Key, Snapshot, changes_between, snapsho
 from materialize.keys.libraries import caches, gpu_use, is_unseeded
 from materialize.keys.places import parse_ignore, spelling, unmatched_error
 from materialize.keys.project import Project, Rules, is_cache
-from materialize.keys.reads import changed_since_read
-from materialize.keys.scope import ReadScope, accounts_for, has_filled_memo, reader_named
+from materialize.keys.reads import changed_since_read, early_reads
+from materialize.keys.scope import ReadScope, accounts_for, filled_memos, memo_name, reader_named
 from materialize.keys.walker import CHECK, Walker
 from materialize.schema.samples import Signature
 from materialize.sources.adapters import history_of, paths_in
@@ -30,6 +31,9 @@ from materialize.sources.recipe import Recipe, find_own_generators
 from materialize.text import valid_unicode
 
 SIGNATURE = "signature"
+_LOADS = re.compile("open|load|read|from_pretrained|from_file")
+# The files that builds in this process read while they filled each memo, by its name.
+_read_into: dict[str, set[str]] = {}
 
 
 class SourceKey:
@@ -45,7 +49,7 @@ class SourceKey:
         more: Mapping[str, str] | None = None,
     ) -> None:
         """`place` is the cache's path, if given. `more` are ingredients to add as they are."""
-        self._version = version
+        self._version, self._depends_on = version, depends_on
         self._ignore = parse_ignore(ignore)
         self._project = Project(recipe.source)
         self.recipe = recipe
@@ -89,7 +93,10 @@ class SourceKey:
     def _read_scope(self, walker: Walker, place: str, depends_on: Sequence[Path]) -> ReadScope:
         reach, source = walker.reach, self.recipe.source
         scope = ReadScope.of(self._project.roots, filter(None, [place, *self._ignore.paths]))
-        scope = scope.led_by(reach, has_filled_memo(reach, walker.ingredients, self._walked))
+        memos = filled_memos(reach, walker.ingredients, self._walked)
+        scope = scope.led_by(reach, bool(memos))
+        kept = sorted({path for memo in memos for path in _read_into.get(memo, ())})
+        scope = dataclasses.replace(scope, presumed=(*scope.presumed, *kept))
         reader = reader_named(reach)
         per_input = source.files if isinstance(source, ForEach) else ()
         listed = itertools.chain(map(str, depends_on), self._ignore.paths, *per_input[:100])
@@ -110,10 +117,27 @@ class SourceKey:
     def running(self) -> Iterator[None]:
         """Keeps the source's key, whatever the source does to itself meanwhile."""
         self._empty_outdated_memos()
+        self._warn_of_unknown_memos()
         try:
             yield
         finally:
-            _remember_drift(self._walked, self._walk())
+            after = self._walk()
+            _remember_drift(self._walked, after)
+            for memo in filled_memos(after.reach, after.ingredients, self._walked):
+                _read_into.setdefault(memo, set()).update(early_reads(self.scope))
+
+    def _warn_of_unknown_memos(self) -> None:
+        if self.scope.presumed or self._version is not None or self._depends_on:
+            return
+        for function in self._filled_caches:
+            code = getattr(function.__wrapped__, "__code__", None)
+            loads = any(map(_LOADS.search, code.co_names if code else ()))
+            if loads and memo_name(function) not in _read_into:
+                warn(
+                    f"{function.__name__}() was called before this build and has kept its result, "
+                    "so a change to a file that it read would go unnoticed. Call "
+                    f"{function.__name__}.cache_clear() first, or name the file in depends_on=."
+                )
 
     def _empty_outdated_memos(self) -> None:
         """Otherwise what this process read before an edit would be stored under the new hash."""
@@ -229,7 +253,8 @@ def _opaque_error(values: dict[str, str]) -> SourceError:
     lines = "".join(f"  - {name} holds a {what}\n" for name, what in values.items())
     return SourceError(
         f"Some values cannot be hashed, so a change to them would go unnoticed:\n{lines}"
-        "Pass version='1' to settle it, and change that label whenever they change. "
+        "Open it inside the source, where its file is watched. Or pass version='1' to settle it, "
+        "and change that label whenever they change. "
         "Input files can go in depends_on=, and a value that the samples do not depend on in "
         "ignore=."
     )

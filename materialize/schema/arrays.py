@@ -83,7 +83,10 @@ def _converted(leaf: Any) -> NDArray[Any]:
             # NumPy's own string types drop trailing zero bytes.
             array = np.array(leaf, object)
     except (ValueError, TypeError, RuntimeError, LookupError) as error:
-        raise Unstorable(f"is not an array ({error}). Yield a rectangular one.") from None
+        remedy = (
+            "Call .detach() on it" if "requires grad" in str(error) else "Yield a rectangular one"
+        )
+        raise Unstorable(f"is not an array ({error}). {remedy}.") from None
     # A variable of a netCDF file shows its mask only now.
     if type(array) is not np.ndarray and np.ma.is_masked(array):
         raise _not_dense(leaf)

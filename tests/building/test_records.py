@@ -11,7 +11,7 @@ from materialize import MaterializeWarning, SourceError, StaleCacheError, build,
 from materialize.maintenance.copy import copy
 from materialize.storage.table import item_at
 from tests.support import cohort
-from tests.support.helpers import Log, flip
+from tests.support.helpers import Log, flip, run_python, write_script
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* skipped in the cache")
 
@@ -255,3 +255,64 @@ def test_a_removed_inputs_file_leaves_the_record(path, pattern):
     Path(pattern.format("PAT1X")).write_text("scanned again")
     with pytest.raises(StaleCacheError, match="a file of input 'PAT1X' changed"):
         texts(names[:3])
+
+
+SHARED_MODEL = """
+import functools, os, sys
+from pathlib import Path
+from materialize import build, for_each
+
+@functools.cache
+def cached():
+    return Path(os.path.join("runs", "best", "weights")).read_text()
+
+loaded = None
+
+def lazy():
+    global loaded
+    loaded = loaded or Path(os.path.join("runs", "best", "weights")).read_text()
+    return loaded
+
+for model in (cached, lazy):
+    for name, inputs in {"train": [1, 2], "validation": [3]}.items():
+        source = for_each(inputs, lambda number: [model()])
+        path = f"{model.__name__}-{name}"
+        print(build(source, None, path, workers=1, on_stale="rebuild")[0].decode())
+"""
+
+
+def test_a_second_build_depends_on_what_the_first_read_into_a_memo(tmp_path):
+    write_script(tmp_path / "script.py", SHARED_MODEL)
+    for text in ("old", "new"):
+        write_script(tmp_path / "runs" / "best" / "weights", text)
+        assert run_python("script.py", cwd=tmp_path).split() == [text] * 4
+
+
+def test_a_memo_of_an_unknown_file_is_named(path):
+    @functools.cache
+    def model():
+        return Path("".join(map(chr, b"a.txt"))).read_text()
+
+    model()
+    with pytest.warns(MaterializeWarning, match=r"model\.cache_clear\(\)"):
+        build(lambda: iter([model()]), 1, path)
+
+
+def test_a_log_beside_a_filled_memo_is_no_data(path):
+    def logged(number):
+        with open("run.log", "a") as log:
+            log.write("x")
+        yield weights()
+
+    for count in (2, 3, 3):
+        assert len(build(for_each(range(count), logged), None, path, workers=1)) == count
+
+
+def test_a_skipped_input_is_tried_again_when_its_file_arrives(path):
+    def count():
+        source = for_each(["a.txt", "e.txt"], lambda name: text_of(name[0]))
+        return len(build(source, None, path, workers=1, skip_errors=1))
+
+    assert (count(), count()) == (1, 1)
+    write("e", "new")
+    assert count() == 2

@@ -139,3 +139,25 @@ def test_a_replaced_file_is_stale_in_each_kind_of_source(library, tmp_path):
     assert "a file of input 1 changed" in str(caught.value)
     first, second, third = built("inputs", on_stale="rebuild")
     assert np.array_equal(first, third) and not np.array_equal(first, second)
+
+
+MOSAIC = """<VRTDataset rasterXSize="8" rasterYSize="8"><VRTRasterBand dataType="Int16" band="1">
+<SimpleSource><SourceFilename relativeToVRT="1">../tiles/a.tif</SourceFilename></SimpleSource>
+</VRTRasterBand></VRTDataset>"""
+
+
+@pytest.mark.parametrize("folder", ["mosaics/", ""])
+@pytest.mark.filterwarnings("ignore:Dataset has no geotransform")
+def test_a_tile_that_a_mosaic_names_is_watched(tmp_path, monkeypatch, folder):
+    def bands_of(name):
+        with rasterio.open(name if folder else f"mosaics/{name}.vrt") as mosaic:
+            yield mosaic.read()
+
+    monkeypatch.chdir(tmp_path)
+    for name in ("mosaics", "tiles"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "mosaics/a.vrt").write_text(MOSAIC)
+    source = for_each([f"{folder}a.vrt" if folder else "a"], bands_of)
+    for value in (1, 2):
+        tifffile.imwrite("tiles/a.tif", np.full((8, 8), value, np.int16))
+        assert build(source, None, "cache", workers=1, on_stale="rebuild")[0].max() == value
