@@ -12,7 +12,7 @@ from materialize.keys.key import Key
 from materialize.schema.codecs import lossy_ingredients, parse_codecs
 from materialize.schema.fields import Schema, codec_of_each_field
 from materialize.storage.assembly import assembled
-from materialize.storage.folder import as_folder
+from materialize.storage.folder import TAG, as_folder, names_with
 from materialize.storage.manifest import Format, Manifest, read_manifest
 from materialize.storage.places import PathLike, open_store, same_place
 from materialize.storage.publish import publish
@@ -49,7 +49,9 @@ def convert(
         except SampleError:
             folder.collect(read_manifest(folder), folder.read_draft())
             raise
-        publish(folder, converted)
+        # Until a plain cache has a history, converting it gives the manifest of a single build.
+        has_history = manifest.inputs or manifest.earlier or names_with(TAG, target)
+        publish(folder, converted, is_copy=not has_history and manifest.has_digests)
         deliver(converted, folder, target)
     return Cache(target, converted)
 

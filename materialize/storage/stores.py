@@ -191,9 +191,15 @@ class TensorFlowStore:
         with self._gfile() as gfile:
             if not is_bucket:
                 gfile.makedirs(self.url)
-            with gfile.GFile(written, "wb") as file:
-                file.write(head + following)
-                shutil.copyfileobj(content, file, COPY_BYTES)
+            file = gfile.GFile(written, "wb")
+            try:
+                with file:
+                    file.write(head + following)
+                    shutil.copyfileobj(content, file, COPY_BYTES)
+            finally:
+                # TensorFlow tries a failed upload again as it frees this. That must not be hours
+                # later, when the error is collected, and over a newer object.
+                file._writable_file = None
             if written != url:
                 gfile.rename(written, url, overwrite=True)
 

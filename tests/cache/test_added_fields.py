@@ -203,10 +203,11 @@ def test_a_source_that_reads_it_is_stale_once_a_label_changes(tiles, path):
     [
         [1.0, 2.0, 3.0, 4.0, np.nan],
         ["1", "2", "3", "4", None],
+        ["1.0", "2.0", "3.0", "4.0", None],
         pd.array([1, 2, 3, 4, None], "Int64"),
         pd.Categorical([1, 2, 3, 4, 9]),
     ],
-    ids=["floats", "text", "nullable", "categories"],
+    ids=["floats", "text", "floats as text", "nullable", "categories"],
 )
 def test_a_pandas_table_as_it_was_loaded(tiles, ids):
     table = pd.DataFrame({"slide": ids, "grade": pd.Categorical(["lo", "hi", "hi", "lo", None])})

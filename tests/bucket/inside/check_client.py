@@ -166,10 +166,10 @@ def test_an_interrupted_upload_is_no_cache_and_resumes(bucket, name, url, local)
         load(url)
     arrived = sum(bucket.sizes(f"{name}/").values())
     bucket.configure()
+    gc.collect()
+    assert sum(bucket.sizes(f"{name}/").values()) == arrived
     assert 0 < copy(local.path, url) <= 1.01 * COUNT * SAMPLE_BYTES - arrived
     load(url).verify()
-    # TensorFlow tries a failed upload again when its file is collected, as in the next test.
-    gc.collect()
 
 
 def test_an_update_sends_under_a_tenth_and_compact_leaves_nothing_behind(bucket, name, url, path):

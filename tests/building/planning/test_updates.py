@@ -171,8 +171,9 @@ def test_an_input_is_never_pieced_together_from_two_runs(path, monkeypatch):
 def test_an_opened_cache_does_not_serve_the_updated_samples_as_its_own(path):
     old = make(table("ab"), path)
     make(table("ba"), path)
-    with pytest.raises(StaleCacheError, match="replaced"):
-        list(old)
+    assert slides_in(old) == "aaabbb"
+    assert [sample["slide"] for sample in old] == [b"a"] * 3 + [b"b"] * 3
+    assert slides_in(load(path)) == "bbbaaa"
 
 
 def test_removing_the_odd_input_narrows_the_schema(path):
