@@ -19,6 +19,14 @@ from materialize.storage.stores import Store
 from materialize.storage.table import item_at, items_before
 
 _GIT_SECONDS = 5
+# Libraries that are installed under another name. To look that up takes a second.
+_DISTRIBUTIONS = {
+    "cv2": [f"opencv{kind}-python{end}" for kind in ("", "-contrib") for end in ("", "-headless")],
+    "PIL": ["pillow"],
+    "skimage": ["scikit-image"],
+    "sklearn": ["scikit-learn"],
+    "openslide": ["openslide-python"],
+}
 
 
 def with_origin(request: Request, work: Work) -> Work:
@@ -55,13 +63,14 @@ def _versions(packages: Iterable[str]) -> dict[str, str]:
 
 
 def _version(package: str) -> str:
-    """Nothing is imported for this. The metadata of some, such as cv2, has another name."""
+    """Nothing is imported for this."""
     import importlib.metadata
 
+    for name in _DISTRIBUTIONS.get(package, (package,)):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            return importlib.metadata.version(name)
     # Not `getattr`, since some packages warn that the attribute is going away.
     stated = getattr(sys.modules.get(package), "__dict__", {}).get("__version__")
-    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-        stated = importlib.metadata.version(package)
     return str(stated) if isinstance(stated, str) else ""
 
 

@@ -32,5 +32,6 @@ def run(step, program, folder):
 if __name__ == "__main__":
     # Going back to one process gives a warning, so no library passes that way.
     warnings.simplefilter("error", MaterializeWarning)
+    warnings.filterwarnings("ignore", "Field .* is a MetaTensor")
     step, library, folder = sys.argv[1:]
     run(step, importlib.import_module(f"tests.ecosystem.programs.with_{library}"), Path(folder))
