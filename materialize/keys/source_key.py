@@ -130,9 +130,7 @@ class SourceKey:
         if self.scope.presumed or self._version is not None or self._depends_on:
             return
         for function in self._filled_caches:
-            code = getattr(function.__wrapped__, "__code__", None)
-            loads = any(map(_LOADS.search, code.co_names if code else ()))
-            if loads and memo_name(function) not in _read_into:
+            if _may_read_files(function.__wrapped__) and memo_name(function) not in _read_into:
                 warn(
                     f"{function.__name__}() was called before this build and has kept its result, "
                     "so a change to a file that it read would go unnoticed. Call "
@@ -247,6 +245,15 @@ def _paths_in(walker: Walker) -> Iterator[str]:
 
 def _with_valid_names(named: Mapping[str, str]) -> dict[str, str]:
     return {valid_unicode(name): digest for name, digest in named.items()}
+
+
+def _may_read_files(function: Any) -> bool:
+    """Goes by the names in its code. A cache that it loads is watched whenever it is read."""
+    names = getattr(getattr(function, "__code__", None), "co_names", ())
+    values = (getattr(function, "__globals__", {}).get(name) for name in names)
+    homes = (str(getattr(value, "__module__", getattr(value, "__name__", ""))) for value in values)
+    loads_a_cache = any(home.partition(".")[0] == "materialize" for home in homes)
+    return any(map(_LOADS.search, names)) and not loads_a_cache
 
 
 def _opaque_error(values: dict[str, str]) -> SourceError:
