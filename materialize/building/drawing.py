@@ -69,9 +69,10 @@ class Committer:
                 self._commit()
                 self._opens_stream = True
             try:
-                sample = filled(sample, self._last_schema)
-                schema = self._schema.widened(sample.schema) if self._schema else sample.schema
-                fits = True
+                schema, fits = self._schema, True
+                if schema is None or sample.schema != self._last_schema:
+                    sample = filled(sample, self._last_schema)
+                    schema = schema.widened(sample.schema) if schema else sample.schema
             except Unstorable:
                 # Either this sample or those before it may be the odd ones. Only assembly can
                 # tell, so both are committed at once, in separate chunks.

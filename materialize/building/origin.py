@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import msgspec
+import numpy as np
 
 from materialize.building.planning.plan import Work
 from materialize.building.planning.updates import list_inputs
@@ -64,6 +65,9 @@ def _versions(packages: Iterable[str]) -> dict[str, str]:
 
 def _version(package: str) -> str:
     """Nothing is imported for this."""
+    if package == "numpy":
+        # It is often the only one, and the next import takes as long as a small build.
+        return np.__version__
     import importlib.metadata
 
     for name in _DISTRIBUTIONS.get(package, (package,)):

@@ -64,7 +64,7 @@ class Reads:
         self._input: tuple[ForEach, int] | None = None
         # Both by item, until it is committed. A timer commits too, from a thread of its own.
         self._records: dict[int, Record] = {}
-        self._listed: dict[int, ListedFiles] = {}
+        self._listed: dict[int, ListedFiles | None] = {}
         self._lock = threading.Lock()
         self._has_warned = False
 
@@ -86,11 +86,13 @@ class Reads:
         # What was heard after the last input's end is still that input's.
         self.take()
         self._watcher, self._input = Watcher(scope, self._listener), (source, position)
-        self._watcher.follow(paths)
+        if paths:
+            self._watcher.follow(paths)
         record, by_name = Record(), self._process.by_name
         if by_name:
             record.input_reads.update(by_name[n] for n in by_name.keys() & names_in(*self._input))
-        listed = ListedFiles(source, position, scope.started_ns)
+        has_files = source.files[position] or source.file_hashes[position]
+        listed = ListedFiles(source, position, scope.started_ns) if has_files else None
         with self._lock:
             self._records[item], self._listed[item] = record, listed
 

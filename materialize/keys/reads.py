@@ -67,6 +67,7 @@ class Watcher:
         # The names of those files that only another process may have opened.
         self.doubtful: set[str] = set()
         self._lock = threading.RLock()
+        self._outer: list[Watcher | None] = []
         # All by absolute path.
         self._seen: dict[str, _Sighting] = {}
         self._outputs: set[str] = set()
@@ -82,16 +83,18 @@ class Watcher:
             self._note_read(path, for_update=False, is_native=True)
         self._presumed = set(self._seen)
 
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        outer = _this_thread.watcher
+    def watching(self) -> "Watcher":
+        """A context. It is entered for every sample, so it is not written as a generator."""
+        return self
+
+    def __enter__(self) -> None:
         self._hear(may_have_idled=True)
+        self._outer.append(_this_thread.watcher)
         _this_thread.watcher = self
-        try:
-            yield
-        finally:
-            _this_thread.watcher = outer
-            self._hear()
+
+    def __exit__(self, *_: object) -> None:
+        _this_thread.watcher = self._outer.pop()
+        self._hear()
 
     def _hear(self, may_have_idled: bool = False) -> None:
         for opened in self._listener.heard(may_have_idled=may_have_idled) if self._listener else ():
@@ -107,6 +110,8 @@ class Watcher:
 
     def take(self) -> dict[str, str]:
         """What was learned since the last call, for `add_reads`."""
+        if not self._pending and not self._of_caches:
+            return {}
         with self._lock:
             paths, self._pending = sorted(self._pending), set()
             news, self._of_caches = self._of_caches, {}

@@ -128,14 +128,20 @@ def field_name(path: Path) -> str:
     return ".".join(parts) or "value"
 
 
+_PLAIN_FIELDS = frozenset({np.ndarray, int, float, bool, str, bytes})
+_PLAIN = _PLAIN_FIELDS | {dict, tuple, list}
+
+
 def flatten(sample: Any) -> tuple[Tree, list[Any]]:
     leaves: list[Any] = []
     return _flatten(sample, leaves, 0), leaves
 
 
 def _flatten(node: Any, leaves: list[Any], depth: int) -> Tree:
-    node = _dataclass_as_dict(node)
-    if _is_field(node):
+    # This runs for every sample, and most hold nothing but plain types.
+    is_plain = type(node) in _PLAIN
+    node = node if is_plain else _dataclass_as_dict(node)
+    if type(node) in _PLAIN_FIELDS or _is_field(node):
         leaves.append(node)
         if len(leaves) > MAX_FIELDS:
             raise Unstorable(
@@ -144,7 +150,8 @@ def _flatten(node: Any, leaves: list[Any], depth: int) -> Tree:
         return FIELD
     if depth == MAX_NESTING:
         raise Unstorable(f"it is nested more than {MAX_NESTING} deep. Yield a flatter sample.")
-    _refuse_in_part(node)
+    if not is_plain:
+        _refuse_in_part(node)
 
     if not isinstance(node, tuple | list):
         keys = _plain_keys(node)

@@ -324,8 +324,15 @@ class EachInput(Adapter):
         return samples
 
 
+_UNCHANGING = frozenset({str, bytes, int, float, bool, type(None)})
+
+
 def _fresh(value: Any) -> Any:
     """A copy of an input for the function to change, so that no other call sees the change."""
+    if type(value) in _UNCHANGING:
+        return value
+    if type(value) is dict and _UNCHANGING.issuperset(map(type, value.values())):
+        return dict(value)
     shared = {id(array): array for array in _unchanging_arrays(value, _SEARCH_DEPTH)}
     try:
         return copy.deepcopy(value, shared)

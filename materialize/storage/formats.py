@@ -68,6 +68,8 @@ class TfWriter(contextlib.ExitStack):
             dtype = field.stored.dtype
             shapes = group.table[:, self._columns.of[index]][:, SHAPE:].tolist()
         starts, entries = [], []
+        # Most fields have one shape, and so one size.
+        described: dict[tuple[int, ...], tuple[bytes, bytes]] = {}
         for value, shape in zip(group.values[index], shapes, strict=True):
             offset, size = file.end, len(value)
             if dtype == "string":
@@ -77,9 +79,10 @@ class TfWriter(contextlib.ExitStack):
                 crc = google_crc32c.value(np.frombuffer(value, np.uint8))
             starts.append(file.end)
             file.append(value)
-            head = _entry_head(dtype, tuple(shape), index)
+            if (known := described.get(key := (size, *shape))) is None:
+                known = described[key] = _entry_head(dtype, tuple(shape), index), varint(size)
             entries.append(
-                b"%b\x20%b\x28%b\x35%b" % (head, varint(offset), varint(size), masked(crc))
+                b"%b\x20%b\x28%b\x35%b" % (known[0], varint(offset), known[1], masked(crc))
             )
         return starts, entries
 

@@ -233,7 +233,7 @@ def empty_inputs(
         if bisect.bisect_left(items, held.start) < bisect.bisect_left(items, held.stop):
             with BlockReader(span, manifest.schema) as reader:
                 for _, table in reader.tables():
-                    with_samples.update(np.unique(table[:, AFTER] - 1 >> BATCH_BITS).tolist())
+                    with_samples.update((table[:, AFTER] - 1 >> BATCH_BITS).tolist())
     ids, skipped = manifest.inputs.ids, {skip.id for skip in manifest.skipped}
     # A window goes over its inputs again and again.
     found = dict.fromkeys(ids[item % len(ids)] for item in items if item not in with_samples)
