@@ -152,3 +152,10 @@ def test_a_machine_without_the_files_cannot_roll_the_store_back(cli):
     assert "holds a later cache" in refused.stderr
     warm_files(cli, "--path laptop/cache --cache-from store --cache-to store")
     assert [list(load(one)) for one in (*Path("store").iterdir(), "laptop/cache")] == [[1, 22]] * 2
+
+
+def test_a_stale_cache_is_not_shared(cli):
+    cli("warm data.py:tiles -n 3 --path cache")
+    flags = "--seed 1 --on-stale reuse --cache-to store"
+    assert "is stale" in cli(f"warm data.py:tiles -n 3 --path cache {flags}", status=2).stderr
+    assert not list(Path("store").iterdir())
