@@ -177,6 +177,11 @@ def _warm(
     with _opened(job, not_warm, refresh) as request:
         store = open_store(request.url)
         plan = plan_for(request, store)
+        if place and plan.reused_despite:
+            raise UsageError(
+                f"The cache at {store.url} is stale, and is not shared. Leave out --cache-to, or "
+                "pass --on-stale rebuild."
+            )
         outcome = "already warm" if isinstance(plan, Hit) else "warmed"
         cache = carry_out(request, store, plan, stop)
     mark_used(store)
