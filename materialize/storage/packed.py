@@ -26,7 +26,7 @@ from materialize.storage.packs import (
     flaw_in,
     values_in,
 )
-from materialize.storage.stores import LazySizes, LocalStore, Store, in_threads
+from materialize.storage.stores import LazySizes, LocalStore, Store, in_threads, range_of
 
 # The fields of a sample share a pack, and a reader takes them in turn.
 _REMEMBERED_PACKS = 3
@@ -103,6 +103,9 @@ class PackedStore:
     def read(self, name: str) -> bytes:
         with self.open(name) as file:
             return file.read()
+
+    def read_range(self, name: str, start: int, stop: int) -> bytes:
+        return range_of(self, name, start, stop)
 
     def subfolder(self, name: str) -> Store:
         return self.objects.subfolder(name)

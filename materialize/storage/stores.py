@@ -41,12 +41,22 @@ class Store(Protocol):
     def read(self, name: str) -> bytes:
         """A whole file, in one request."""
 
+    def read_range(self, name: str, start: int, stop: int) -> bytes:
+        """In one request. It is shorter if the file ends first."""
+
     def put(self, name: str, content: IO[bytes]) -> None:
         """Writes a file, which appears whole or not at all. Threads may do so side by side."""
 
     def remove(self, name: str) -> None: ...
 
     def subfolder(self, name: str) -> "Store": ...
+
+
+def range_of(store: Store, name: str, start: int, stop: int) -> bytes:
+    """`read_range`, for a store whose files cost little to open."""
+    with store.open(name) as file:
+        file.seek(start)
+        return file.read(max(0, stop - start))
 
 
 class LazySizes(Mapping[str, int]):
@@ -106,6 +116,9 @@ class LocalStore:
 
     def read(self, name: str) -> bytes:
         return (self.path / name).read_bytes()
+
+    def read_range(self, name: str, start: int, stop: int) -> bytes:
+        return range_of(self, name, start, stop)
 
     def put(self, name: str, content: IO[bytes]) -> None:
         with replacing(self.path / name) as file:
@@ -180,6 +193,11 @@ class TensorFlowStore:
                 parts.append(stream.read(WHOLE_OBJECT_BUFFER))
         return b"".join(parts)
 
+    def read_range(self, name: str, start: int, stop: int) -> bytes:
+        # TensorFlow refuses to seek past the end.
+        size = self._size(name)
+        return range_of(self, name, min(start, size), min(stop, size))
+
     def put(self, name: str, content: IO[bytes]) -> None:
         # A bucket has no folders, and asking for one needs a permission on the bucket itself.
         is_bucket = self.url.startswith("gs://")
@@ -251,6 +269,10 @@ class FsspecStore:
     def read(self, name: str) -> bytes:
         with self._errors():
             return bytes(self._files.cat_file(f"{self._root}/{name}"))
+
+    def read_range(self, name: str, start: int, stop: int) -> bytes:
+        with self._errors():
+            return bytes(self._files.cat_file(f"{self._root}/{name}", start, max(start, stop)))
 
     def subfolder(self, name: str) -> "FsspecStore":
         return FsspecStore(f"{self.url}/{name}")

@@ -43,6 +43,14 @@ def test_a_file_comes_is_replaced_and_goes(store):
     assert not store.subfolder("absent").sizes()
 
 
+def test_a_range_ends_where_its_file_does(store):
+    store.put("a", io.BytesIO(b"0123456789"))
+    for start, stop in [(0, 10), (2, 5), (8, 20), (10, 12), (30, 40), (4, 4)]:
+        assert store.read_range("a", start, stop) == b"0123456789"[start:stop]
+    with pytest.raises(FileNotFoundError):
+        store.read_range("b", 0, 5)
+
+
 def test_a_file_whose_content_fails_does_not_appear(store):
     class Failing(io.BytesIO):
         def read(self, size=-1):
