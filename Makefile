@@ -3,7 +3,7 @@ VENV ?= .venv
 ECOSYSTEM_VENV ?= .venv-ecosystem
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint soak bench test-ecosystem test-wheel test-lower-bounds wheel test-tensorflows
+.PHONY: demo test lint soak bench programs test-s3 test-ecosystem test-wheel test-lower-bounds wheel test-tensorflows
 
 # uv installs the same packages as pip, several times faster.
 $(BIN)/uv:
@@ -28,10 +28,19 @@ lint: $(VENV)/lint.installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# MinIO is a real S3 server, and rclone a peer in the benchmarks. It takes micromamba to get them.
+programs: .programs/bin/minio
+.programs/bin/minio:
+	micromamba create --yes --quiet --prefix $(CURDIR)/.programs --override-channels \
+		--channel conda-forge minio-server rclone
+
+test-s3: $(VENV)/test.installed programs
+	$(BIN)/python -m tests.bucket.namespace $(BIN)/python -m pytest -q tests/bucket/s3/check_*.py
+
 soak: $(VENV)/test.installed
 	SOAK=1 $(BIN)/python -m pytest -q -n 2 --timeout 0 tests/faults tests/sampling/test_permutation.py
 
-bench: $(VENV)/bench.installed $(VENV)/demo.installed $(ECOSYSTEM_VENV)/installed
+bench: $(VENV)/bench.installed $(VENV)/demo.installed $(ECOSYSTEM_VENV)/installed programs
 	$(BIN)/python -m compileall -q materialize
 	ECOSYSTEM_PYTHON=$(abspath $(ECOSYSTEM_VENV))/bin/python $(BIN)/python -m benchmarks $(ONLY)
 

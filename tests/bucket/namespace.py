@@ -1,7 +1,7 @@
-"""Runs a command where TensorFlow's gs:// client can reach nothing but the test server.
+"""Runs a command where a cloud's client can reach nothing but the test servers.
 
-That client has Google's addresses built in, and without a token it asks a cloud's metadata
-address for one. So it runs only in a network namespace that has nothing but loopback.
+Such a client has its cloud's addresses built in, and without credentials it asks a metadata
+address for some. So it runs only in a network namespace that has nothing but loopback.
 
     python -m tests.bucket.namespace COMMAND ...
 """
@@ -25,10 +25,14 @@ SETTINGS = {
     "no_grpc_proxy": "127.0.0.1",
     "GOOGLE_AUTH_TOKEN_FOR_TESTING": "test-token",
     "NO_GCE_CHECK": "true",
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "AWS_CONFIG_FILE": os.devnull,
+    "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
 }
 # Names the namespace that this module set up.
 MARK = "BUCKET_TEST_NAMESPACE"
 _SET_INTERFACE_FLAGS, _UP = 0x8914, 1
+_CLIENTS_VARIABLES = ("GOOGLE_", "GCE_", "GCS_", "AWS_", "AZURE_", "FSSPEC_", "RCLONE_", "MINIO_")
 _HOSTS = ("www.googleapis.com", "storage.googleapis.com")
 
 
@@ -102,7 +106,7 @@ def _run_inside(command):
     inherited = {
         name: value
         for name, value in os.environ.items()
-        if not name.lower().endswith("_proxy") and not name.startswith(("GOOGLE_", "GCE_", "GCS_"))
+        if not name.lower().endswith("_proxy") and not name.startswith(_CLIENTS_VARIABLES)
     }
     with tempfile.TemporaryDirectory() as folder:
         certificate = Path(folder) / "bucket.pem"

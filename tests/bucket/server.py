@@ -27,6 +27,7 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 from tests.bucket.namespace import PORT, SETTINGS, require_isolation
 
 BUCKET = "test-bucket"
+_PACED_BYTES = 512 << 10
 
 
 class Request(NamedTuple):
@@ -67,8 +68,10 @@ class Bucket:
         self.objects, self.generation_of, self.uploads, self.log = {}, {}, {}, []
         self.configure()
 
-    def configure(self, *faults, latency=0.0, page_size=1000):
+    def configure(self, *faults, latency=0.0, page_size=1000, bandwidth=None):
+        """`bandwidth` is the most bytes a second that each connection downloads."""
         self.faults, self.latency, self.page_size = faults, latency, page_size
+        self.bandwidth = bandwidth
 
     def url(self, name):
         return f"gs://{BUCKET}/{name}"
@@ -207,8 +210,20 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         for name, value in {"Content-Length": len(data), **headers}.items():
             self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(sent)
+        self.write_paced(sent)
         self.close_connection = self.close_connection or self.drops
+
+    def write_paced(self, data):
+        """A client that stops reading for a while cannot make up for it afterwards."""
+        if not self.bucket.bandwidth:
+            self.wfile.write(data)
+            return
+        due = time.monotonic()
+        for start in range(0, len(data), _PACED_BYTES):
+            piece = data[start : start + _PACED_BYTES]
+            due = max(due + len(piece) / self.bucket.bandwidth, time.monotonic())
+            time.sleep(max(0, due - time.monotonic()))
+            self.wfile.write(piece)
 
     def on_read(self):
         data = memoryview(self.bucket.objects[self.name])
