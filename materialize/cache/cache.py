@@ -401,6 +401,7 @@ class Cache:
         fields: Fields | None = None,
         pad_to: PadTo | None = None,
         pad_value: PadValue = 0,
+        masks: bool = False,
         weights: ArrayLike | None = None,
         balance: str | int | None = None,
         pad_batches: bool = False,

@@ -3,13 +3,16 @@
 A `size` is the number of samples in a batch, or None if the last batch may be short.
 """
 
-import math
+import itertools
+from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from materialize.reading.codecs import decode_rows
 from materialize.reading.fields import ServedField, ServedFields
+from materialize.reading.padding import with_weight
 from materialize.reading.rows import Raw, RowGroups, from_bytes, require
 from materialize.reading.stages import ENDLESS, fast_flat_map, fast_map
 from materialize.sampling.options import Epochs, ReadOptions
@@ -74,7 +77,12 @@ def _in_batches(
 def _batch(fields: ServedFields, raw: Raw, options: ReadOptions) -> Any:
     size = options.batch_size if options.has_full_batches else None
     pairs = zip(fields.served, raw, strict=True)
-    return fields.tree.pack(_as_batch(served, values, size) for served, values in pairs)
+    return _packed(fields, (_as_batch(served, values, size) for served, values in pairs))
+
+
+def _packed(fields: ServedFields, parts: Iterable[list[Any]]) -> Any:
+    """A part is a field, and then its mask if it has one."""
+    return fields.padded_tree.pack(itertools.chain.from_iterable(parts))
 
 
 def single_samples(fields: ServedFields, groups: tf.data.Dataset) -> tf.data.Dataset:
@@ -88,7 +96,7 @@ def single_samples(fields: ServedFields, groups: tf.data.Dataset) -> tf.data.Dat
     if all(map(_needs_no_shaping, fields.served)):
         return fast_flat_map(groups, lambda *raw: _cut(fields, raw))
     unshaped = fast_flat_map(groups, lambda *raw: tf.data.Dataset.from_tensor_slices(raw))
-    return fast_map(unshaped, lambda *raw: fields.tree.pack(map(_as_sample, fields.served, raw)))
+    return fast_map(unshaped, lambda *raw: _packed(fields, map(_as_sample, fields.served, raw)))
 
 
 def _are_small_arrays(fields: ServedFields) -> bool:
@@ -127,7 +135,7 @@ def _cut_field(served: ServedField, values: Any) -> tf.data.Dataset:
     return pieces.take(tf.size(lengths, tf.int64))
 
 
-def _as_sample(served: ServedField, value: Any) -> tf.Tensor:
+def _as_sample(served: ServedField, value: Any) -> list[tf.Tensor]:
     if not served.is_plain:
         data, shape = value
         if served.field.dtype == "string":
@@ -137,15 +145,15 @@ def _as_sample(served: ServedField, value: Any) -> tf.Tensor:
         value = tf.reshape(items, shape)
     value = tf.ensure_shape(value, served.field.shape)
     if not served.padding:
-        return value
-    return _padded(served, value[None], tf.shape(value, tf.int64)[None], 1)[0]
+        return [value]
+    return [one[0] for one in _padded(served, value[None], tf.shape(value, tf.int64)[None], 1)]
 
 
-def _as_batch(served: ServedField, values: Any, size: int | None) -> Any:
+def _as_batch(served: ServedField, values: Any, size: int | None) -> list[Any]:
     shape = served.field.shape
     if served.is_plain:
         batch = tf.ensure_shape(values, (size, *shape))
-        shapes = tf.constant([shape], tf.int64)
+        shapes = tf.tile(tf.constant([shape], tf.int64), [tf.shape(batch)[0], 1])
     else:
         data = tf.ensure_shape(values[0], [size])
         shapes = tf.ensure_shape(values[1], [size, None])
@@ -154,7 +162,7 @@ def _as_batch(served: ServedField, values: Any, size: int | None) -> Any:
         else:
             items = from_bytes(tf.strings.reduce_join(data), served.field.dtype)
         batch = _ragged(items, shapes, shape, size)
-    return _padded(served, batch, shapes, size) if served.padding else batch
+    return _padded(served, batch, shapes, size) if served.padding else [batch]
 
 
 def _texts(data: tf.Tensor, shapes: tf.Tensor) -> tf.Tensor:
@@ -185,28 +193,33 @@ def _ragged(items: tf.Tensor, shapes: tf.Tensor, shape: Shape, size: int | None)
     return values
 
 
-def _padded(served: ServedField, values: Any, shapes: tf.Tensor, size: int | None) -> tf.Tensor:
+def _padded(
+    served: ServedField, values: Any, shapes: tf.Tensor, size: int | None
+) -> list[tf.Tensor]:
     assert served.padding
-    pad_to = served.padding.shape
-    # to_tensor pads only ragged dimensions, so all up to the last that grows must be ragged.
-    pairs = enumerate(zip(served.field.shape, pad_to, strict=True), 1)
-    values = _ragged_to(values, max(axis for axis, (stored, wanted) in pairs if stored != wanted))
-    filler, largest = tf.constant(served.padding.value), tf.reduce_max(shapes, 0)
-    most_samples = _MAX_PADDED_ITEMS // max(math.prod(pad_to), 1)
+    pad_to, rows = served.padding.shape, tf.shape(shapes, tf.int64)[0]
+    largest = tf.reduce_max(shapes, 0)
+    sizes = [largest[axis] if one is None else np.int64(one) for axis, one in enumerate(pad_to)]
+    # In floats, which do not wrap around.
+    items = tf.reduce_prod(tf.cast(tf.stack([rows, *sizes]), tf.float64))
     with (
+        require(tf.reduce_all(largest <= sizes), served.padding.too_small(served.name), largest),
         require(
-            tf.reduce_all(largest <= pad_to),
-            f"Field {served.name} does not fit in pad_to={pad_to}. Raise it to at least",
-            largest,
-        ),
-        require(
-            values.nrows(tf.int64) <= most_samples,
+            items <= _MAX_PADDED_ITEMS,
             f"One padded batch of field {served.name} would pass {_MAX_PADDED_ITEMS:,} values. "
             "Lower batch_size or pad_to.",
         ),
     ):
-        filler = tf.identity(filler)
-    return tf.ensure_shape(values.to_tensor(filler, shape=(None, *pad_to)), (size, *pad_to))
+        shape = tf.identity(tf.stack([rows, *sizes]))
+    pairs = enumerate(zip(served.field.shape, pad_to, strict=True), 1)
+    if growing := [axis for axis, (stored, wanted) in pairs if stored is None or stored != wanted]:
+        # to_tensor pads only ragged dimensions, so all up to the last that grows must be ragged.
+        ragged = _ragged_to(values, max(growing))
+        values = ragged.to_tensor(tf.constant(served.padding.value), shape=shape)
+    values = tf.ensure_shape(values, (size, *pad_to))
+    if not served.padding.has_mask:
+        return [values]
+    return [values, tf.ensure_shape(tf.range(shape[1]) < shapes[:, :1], (size, pad_to[0]))]
 
 
 def _ragged_to(values: Any, depth: int) -> tf.RaggedTensor:
@@ -228,25 +241,16 @@ def weigh_padding(batches: tf.data.Dataset, epochs: Epochs) -> tf.data.Dataset:
 
     def weigh(number: tf.Tensor, batch: Any) -> Any:
         places = number % epochs.elements * size + tf.range(size, dtype=tf.int64)
-        return _with_weight(batch, is_real=places < epochs.share)
+        is_real = places < epochs.share
+        weight = tf.cast(is_real, tf.float32)
+        return with_weight(batch, weight, _is_text, lambda values: _zeroed(values, is_real))
 
     numbers = tf.data.Dataset.range(epochs.skipped_elements, ENDLESS)
     return fast_map(tf.data.Dataset.zip(numbers, batches), weigh)
 
 
-def _with_weight(batch: Any, is_real: tf.Tensor) -> Any:
-    length = len(batch) if isinstance(batch, tuple) else None
-    if length == 3 and _can_be_a_weight(batch[2]):
-        x, y, weight = batch
-        zeroed = tf.nest.map_structure(lambda values: _zeroed(values, is_real), weight)
-        return tf.nest.pack_sequence_as(batch, tf.nest.flatten((x, y, zeroed)))
-    weight = tf.cast(is_real, tf.float32)
-    return (*batch, weight) if length == 2 else (batch, weight)
-
-
-def _can_be_a_weight(part: Any) -> bool:
-    dtypes = [values.dtype for values in tf.nest.flatten(part)]
-    return bool(dtypes) and tf.string not in dtypes
+def _is_text(values: Any) -> bool:
+    return bool(values.dtype == tf.string)
 
 
 def _zeroed(values: Any, is_real: tf.Tensor) -> Any:

@@ -1,7 +1,7 @@
-"""Which fields a dataset serves, in what structure, and padded to what shape."""
+"""Which fields a dataset or a loader serves, and in what structure. Imports no TensorFlow."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -9,19 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from materialize.errors import UsageError
-from materialize.limits import whole_number
+from materialize.reading.padding import Padding, padded_arrays, paddings, with_masks
 from materialize.sampling.indices import Indices
-from materialize.sampling.options import PadValue, ReadOptions
+from materialize.sampling.options import ReadOptions
 from materialize.schema.fields import Field, Schema
-from materialize.schema.samples import Spec
-from materialize.schema.tree import Key, Part, Path, Tree, Unstorable, field_name
+from materialize.schema.tree import Key, Part, Path, Tree, field_name
 from materialize.storage.block import Span
 from materialize.storage.table import Columns
-
-
-class Padding(NamedTuple):
-    shape: tuple[int, ...]
-    value: Any
 
 
 class Added(NamedTuple):
@@ -43,7 +37,7 @@ class ServedField:
     index: int
     columns: slice
     field: Field
-    # None unless padding would change its shape.
+    # None unless padding could change its shape, or it needs a mask.
     padding: Padding | None
 
     @property
@@ -72,17 +66,26 @@ class ServedFields:
             self.tree, paths = schema.tree, all_paths
         else:
             self.tree, paths = choose(schema.tree, options.fields)
-        paddings = _paddings(schema, paths, options.pad_to, options.pad_value)
+        padding_of = paddings(schema, paths, options)
         self.served: list[ServedField] = []
         for path in paths:
             index = all_paths.index(path)
             columns, field = self.columns.of[index], schema.fields[index]
-            name, padding = field_name(path), paddings.get(path)
+            name, padding = field_name(path), padding_of.get(path)
             self.served.append(ServedField(name, index, columns, field, padding))
+        have_masks = [bool(one.padding and one.padding.has_mask) for one in self.served]
+        self.padded_tree = with_masks(self.tree, have_masks)
         # Where each of them stands in an element's raw rows.
         self.places = list(range(len(paths)))
         # About how much other readers fetch for each sample.
         self.added_bytes = 0
+
+    def numpy_batch(self, columns: Sequence[NDArray[Any]]) -> Any:
+        """Pads, masks and nests the served fields, each stacked as by `asstr().gather`."""
+        arrays = []
+        for one, values in zip(self.served, columns, strict=True):
+            arrays += padded_arrays(one.name, one.padding, values) if one.padding else [values]
+        return self.padded_tree.pack(arrays)
 
     def within(self, prefix: Path, schema: Schema) -> "ServedFields":
         """Those that one reader fetches: the fields of `schema`, at `prefix` in a sample."""
@@ -95,6 +98,22 @@ class ServedFields:
                 own.served.append(replace(served, index=index, columns=own.columns.of[index]))
                 own.places.append(place)
         return own
+
+
+def as_str(field: Field, values: NDArray[Any]) -> NDArray[Any]:
+    """A field's stacked values, with any text as `str`: just what the source gave, if it gave that.
+
+    Bytes that are not UTF-8 come as `os.fsdecode` would give them, so none is lost.
+    """
+    return _decoded_text(np.asarray(values)) if field.dtype == "string" else values
+
+
+def _decoded_text(values: NDArray[Any]) -> NDArray[Any]:
+    items = (
+        item.decode("utf-8", "surrogateescape") if isinstance(item, bytes) else _decoded_text(item)
+        for item in values.flat
+    )
+    return np.fromiter(items, object, values.size).reshape(values.shape)
 
 
 def _is_plain(field: Field) -> bool:
@@ -124,55 +143,3 @@ def _dict_keys(parts: list[Part]) -> tuple[Key, ...]:
     # TensorFlow sorts a dict's keys, so they must be of one type.
     are_mixed = len(set(map(type, keys))) > 1
     return tuple(map(str, keys)) if are_mixed else tuple(keys)
-
-
-def _paddings(
-    schema: Schema, served: list[Path], pad_to: Any, pad_value: PadValue
-) -> dict[Path, Padding]:
-    """How to pad each served field that needs it."""
-    fields = dict(zip(schema.tree.paths(), schema.fields, strict=True))
-    if isinstance(pad_value, Mapping):
-        values = {schema.tree.part(name).path: value for name, value in pad_value.items()}
-    else:
-        values = dict.fromkeys(fields, pad_value)
-    paddings = {}
-    for path, shape in _shapes_by_path(schema.tree, pad_to, served).items():
-        name = path[0] if len(path) == 1 else field_name(path)
-        sizes = _checked_shape(name, shape, fields.get(path))
-        if path in served and sizes != fields[path].shape:
-            paddings[path] = Padding(sizes, _filler(name, fields[path].dtype, values.get(path, 0)))
-    return paddings
-
-
-def _shapes_by_path(tree: Tree, pad_to: Any, served: list[Path]) -> dict[Path, Any]:
-    if pad_to is None:
-        return {}
-    if isinstance(pad_to, Mapping):
-        return {tree.part(name).path: shape for name, shape in pad_to.items()}
-    if len(served) > 1:
-        raise UsageError(f"Say which field to pad: pad_to={{name: {tuple(pad_to)}}}.")
-    return {served[0]: pad_to}
-
-
-def _checked_shape(name: Any, shape: Any, field: Field | None) -> tuple[int, ...]:
-    if field is None or not isinstance(shape, tuple | list) or len(shape) != len(field.shape):
-        raise UsageError(
-            f"pad_to gives {shape!r} for {name!r}, which is {field or 'not one field'}. "
-            "Give one sample's full shape, without the batch dimension."
-        )
-    return tuple(
-        whole_number(f"pad_to[{name!r}][{axis}]", size, least or 0, 2**31)
-        for axis, (size, least) in enumerate(zip(shape, field.shape, strict=True))
-    )
-
-
-def _filler(name: Any, dtype: str, value: float) -> Any:
-    if dtype == "string":
-        return b""
-    try:
-        return Spec(dtype, ()).conform(np.asarray(value))[1]
-    except Unstorable:
-        raise UsageError(
-            f"pad_value={value} does not fit field {name!r}, which is {dtype}. "
-            "Give each field its own, as in pad_value={'boxes': -1}; the others get 0."
-        ) from None

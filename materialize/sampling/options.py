@@ -15,7 +15,7 @@ from materialize.sampling.indices import Weights, checked_weights
 
 Shuffle = bool | Literal["blocks"]
 Fields = str | int | Sequence[str | int]
-PadTo = Mapping[str | int, Sequence[int]] | Sequence[int]
+PadTo = Mapping[str | int, Sequence[int | None]] | Sequence[int | None]
 PadValue = Mapping[str | int, float] | float
 
 
@@ -37,6 +37,7 @@ class ReadOptions:
     fields: Fields | None
     pad_to: PadTo | None
     pad_value: PadValue
+    masks: bool
     weights: Weights | None
     # The caller of `serve` reads this field, and turns it into weights.
     balance: str | int | None
@@ -73,6 +74,7 @@ def read_options(
     fields: Fields | None = None,
     pad_to: PadTo | None = None,
     pad_value: PadValue = 0,
+    masks: bool = False,
     weights: ArrayLike | None = None,
     balance: str | int | None = None,
     pad_batches: bool = False,
@@ -98,6 +100,7 @@ def read_options(
         fields=fields,
         pad_to=pad_to,
         pad_value=pad_value,
+        masks=flag("masks", masks),
         weights=None if weights is None else checked_weights(weights),
         balance=balance,
         pad_batches=flag("pad_batches", pad_batches),
@@ -122,6 +125,11 @@ def _check_padding(pad_to: Any, pad_value: Any) -> None:
 
 
 def _check_together(options: ReadOptions) -> None:
+    if options.masks and not options.pad_to:
+        raise UsageError(
+            "masks=True marks what pad_to adds, so it needs that too, as in "
+            "pad_to={'tokens': (None,)}. None pads to the longest in each batch."
+        )
     has_weights, has_balance = options.weights is not None, options.balance is not None
     if has_weights and has_balance:
         raise UsageError("Pass weights= or balance=, not both: balance sets the weights itself.")

@@ -87,6 +87,7 @@ def follow(
     fields: Fields | None = None,
     pad_to: PadTo | None = None,
     pad_value: PadValue = 0,
+    masks: bool = False,
 ) -> "tf.data.Dataset":
     """An endless, well-mixed, pure-graph dataset over a build that another process runs.
 
@@ -106,6 +107,7 @@ def follow(
         fields=fields,
         pad_to=pad_to,
         pad_value=pad_value,
+        masks=masks,
     )
     if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
         raise UsageError(f"timeout must be a number of seconds, got {timeout!r}.")

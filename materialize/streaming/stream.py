@@ -102,6 +102,7 @@ class Stream:
         fields: Fields | None = None,
         pad_to: PadTo | None = None,
         pad_value: PadValue = 0,
+        masks: bool = False,
     ) -> "tf.data.Dataset":
         """An endless, well-mixed, pure-graph dataset. Returns once `min_samples` are committed."""
         options = live_options(**{k: v for k, v in locals().items() if k != "self"})
