@@ -6,28 +6,33 @@ Object stores have no locks or renames, so a remote cache is written in a local 
 import contextlib
 import errno
 import hashlib
+import importlib.util
 import os
 import stat
+import sys
 from pathlib import Path
 
 import platformdirs
 
 from materialize.errors import UsageError
+from materialize.storage import clouds
 from materialize.storage.folder import Folder
 from materialize.storage.manifest import MANIFEST
+from materialize.storage.objects import ObjectStore
 from materialize.storage.packed import PackedStore, laid_out
 from materialize.storage.stores import (
     FsspecStore,
     LocalStore,
     Store,
     TensorFlowStore,
+    tensorflow_reads,
 )
 
 PathLike = str | os.PathLike[str]
 
 
 def open_store(path: PathLike, *, for_copy: bool = False) -> Store:
-    """Opens a folder or URL. Only a copy goes through fsspec, which a graph cannot use."""
+    """Opens a folder or URL. No graph reads a copy's folder, so that may have any name."""
     text = os.fspath(path) if isinstance(path, os.PathLike) else path
     if not isinstance(text, str) or not text or "\0" in text:
         raise UsageError(f"path must be the name of a folder, got {path!r}.")
@@ -35,12 +40,9 @@ def open_store(path: PathLike, *, for_copy: bool = False) -> Store:
     if "://" in text:
         url = text.rstrip("/")
         _check_utf8(url)
-        # TensorFlow reads Google's store itself, with no driver to install.
         if url.startswith(("gs://", "gcs://")):
-            return PackedStore(TensorFlowStore("gs://" + url.split("://", 1)[1]))
-        return (
-            laid_out(FsspecStore(url)) if for_copy and url[:4] != "ram:" else TensorFlowStore(url)
-        )
+            return PackedStore(_store_at("gs://" + url.split("://", 1)[1]))
+        return laid_out(_store_at(url))
     if text.startswith(("gs:/", "s3:/", "ram:/")):
         raise UsageError(
             f"{text!r} looks like a URL that lost a slash, as it does in pathlib. "
@@ -51,6 +53,31 @@ def open_store(path: PathLike, *, for_copy: bool = False) -> Store:
         _check_utf8(str(folder))
     _check_could_be_folder(folder)
     return laid_out(LocalStore(folder))
+
+
+def _store_at(url: str) -> Store:
+    scheme, _, path = url.partition("://")
+    # obstore cannot spell such a name, which a bucket takes literally.
+    is_plain = not {"", ".", ".."} & {*path.split("/")}
+    if scheme in clouds.SCHEMES and is_plain and not _is_set_up_for_fsspec(scheme):
+        return ObjectStore(url)
+    # Only a program that has imported TensorFlow can have given it another file system.
+    if scheme in ("gs", "ram") or ("tensorflow" in sys.modules and tensorflow_reads(url)):
+        return TensorFlowStore(url)
+    return FsspecStore(url)
+
+
+def _is_set_up_for_fsspec(scheme: str) -> bool:
+    """Whether the user has a driver of fsspec's, and settings that only it would follow."""
+    driver = {"gs": "", "s3": "s3fs", "s3a": "s3fs"}.get(scheme, "adlfs")
+    if not driver or not importlib.util.find_spec(driver):
+        return False
+    from fsspec.config import conf
+
+    if driver == "s3fs":
+        return bool(conf.get("s3") or conf.get("s3a"))
+    # Without a key, adlfs has many more ways to sign in.
+    return bool(conf.get("abfs") or conf.get("az")) or "AZURE_STORAGE_ACCOUNT_KEY" not in os.environ
 
 
 def _absolute(text: str) -> Path:

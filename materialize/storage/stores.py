@@ -1,7 +1,7 @@
 """Stores of bytes: a local folder, one of TensorFlow's file systems, or one of fsspec's.
 
-A store knows nothing of caches. `packed.py` lays one out over any store, and `places.py` opens the
-store that a path names.
+`objects.py` has the one for buckets. A store knows nothing of caches. `packed.py` lays one out over
+any store, and `places.py` opens the store that a path names.
 """
 
 import collections
@@ -136,6 +136,13 @@ WHOLE_OBJECT_BUFFER = 513 << 20
 _DIRECT_WRITE_BYTES = 32 << 20
 
 
+def tensorflow_reads(url: str) -> bool:
+    import tensorflow as tf
+
+    scheme, is_url, _ = url.partition("://")
+    return not is_url or scheme in tf.io.gfile.get_registered_schemes()
+
+
 class TensorFlowStore:
     is_local = False
 
@@ -150,11 +157,6 @@ class TensorFlowStore:
             yield tf.io.gfile
         except tf.errors.NotFoundError as error:
             raise FileNotFoundError(error.message) from error
-        except tf.errors.UnimplementedError as error:
-            raise UsageError(
-                f"TensorFlow cannot read {self.url}. Use a local folder, and move the cache "
-                "to or from that store with `materialize copy`."
-            ) from error
         except (tf.errors.PermissionDeniedError, tf.errors.UnauthenticatedError) as error:
             raise PermissionError(
                 f"This account may not do that at {self.url}. To read a cache it needs to get and "

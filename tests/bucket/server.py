@@ -1,4 +1,6 @@
-"""Enough of Google Cloud Storage for TensorFlow's client, as an HTTPS proxy on loopback.
+"""Enough of Google Cloud Storage, as an HTTPS proxy on loopback.
+
+TensorFlow's client uses the JSON API, except to read. obstore uses the XML API.
 
 To run a command beside an empty bucket, whose URL it gets as $BUCKET:
 
@@ -23,6 +25,7 @@ from multiprocessing.managers import BaseManager
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import parse_qsl, unquote, urlsplit
+from xml.sax.saxutils import escape
 
 from tests.bucket.namespace import PORT, SETTINGS, require_isolation
 
@@ -31,7 +34,8 @@ _PACED_BYTES = 512 << 10
 
 
 class Request(NamedTuple):
-    # read, stat, list, begin (an upload), upload, rewrite, delete, or bucket (its own metadata).
+    # read, stat, list, upload, begin, finish or abort (an upload in parts), rewrite, delete, or
+    # bucket (its own metadata).
     kind: str
     name: str
     status: int
@@ -66,12 +70,13 @@ class Bucket:
 
     def reset(self):
         self.objects, self.generation_of, self.uploads, self.log = {}, {}, {}, []
+        self.time_of, self.cache_control = {}, {}
         self.configure()
 
-    def configure(self, *faults, latency=0.0, page_size=1000, bandwidth=None):
+    def configure(self, *faults, latency=0.0, page_size=1000, bandwidth=None, is_public=False):
         """`bandwidth` is the most bytes a second that each connection downloads."""
         self.faults, self.latency, self.page_size = faults, latency, page_size
-        self.bandwidth = bandwidth
+        self.bandwidth, self.is_public = bandwidth, is_public
 
     def url(self, name):
         return f"gs://{BUCKET}/{name}"
@@ -89,7 +94,11 @@ class Bucket:
     def get(self, name):
         return bytes(self.objects[name])
 
+    def cache_control_of(self, name):
+        return self.cache_control[name]
+
     def put(self, name, data):
+        self.time_of[name] = time.time()
         self.generation_of[name], self.objects[name] = next(self.generations), data
 
     def put_folder(self, prefix, folder):
@@ -156,38 +165,56 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
     def answer(self):
         self.bucket, parts = self.server.bucket, urlsplit(self.path)
-        self.query = dict(parse_qsl(parts.query))
-        self.kind, self.name = self.route(parts.path)
+        self.query = dict(parse_qsl(parts.query, keep_blank_values=True))
+        self.is_xml = self.headers["Host"].startswith("storage.")
+        bucket, self.kind, self.name = (self.xml_route if self.is_xml else self.route)(parts.path)
         time.sleep(self.bucket.latency)
         fault = self.bucket.fault_for(self.kind, self.name)
         self.drops, self.body = fault == "drop", self.read_body()
         token = SETTINGS["GOOGLE_AUTH_TOKEN_FOR_TESTING"]
-        if self.headers["Authorization"] != f"Bearer {token}":
-            self.reply(401)
+        is_public = self.bucket.is_public and self.kind in ("read", "stat", "list")
+        if self.headers["Authorization"] is None and not is_public:
+            self.refuse(403 if self.is_xml else 401, "AccessDenied")
+        elif self.headers["Authorization"] not in (None, f"Bearer {token}"):
+            self.refuse(401, "AuthenticationRequired")
         elif isinstance(fault, int):
-            self.reply(fault)
+            self.refuse(fault, http.HTTPStatus(fault).phrase.replace(" ", ""))
+        elif bucket != BUCKET:
+            self.refuse(404, "NoSuchBucket")
         elif self.kind in ("read", "stat", "delete", "rewrite") and not self.exists():
-            self.reply(404)
+            self.refuse(404, "NoSuchKey")
         else:
-            getattr(self, f"on_{self.kind}")()
+            api = "xml" if self.is_xml else "json"
+            (getattr(self, f"on_{self.kind}", None) or getattr(self, f"on_{api}_{self.kind}"))()
 
     do_GET = do_POST = do_PUT = do_DELETE = answer
 
     def exists(self):
         return self.name in self.bucket.objects
 
+    def xml_route(self, path):
+        bucket, _, name = unquote(path[1:]).partition("/")
+        if not name:
+            return bucket, "list", self.query.get("prefix", "")
+        if "uploadId" in self.query:
+            return (
+                bucket,
+                {"PUT": "upload", "POST": "finish", "DELETE": "abort"}[self.command],
+                name,
+            )
+        kinds = {"GET": "read", "PUT": "upload", "POST": "begin", "DELETE": "delete"}
+        return bucket, kinds[self.command], name
+
     def route(self, path):
-        if self.headers["Host"].startswith("storage."):
-            return "read", unquote(path.removeprefix(f"/{BUCKET}/"))
+        bucket, rest = re.fullmatch(r"(?:/upload)?/storage/v1/b/([^/]*)(.*)", path).groups()
         if path.startswith("/upload/"):
-            return "begin" if self.command == "POST" else "upload", self.query["name"]
-        rest = path.removeprefix(f"/storage/v1/b/{BUCKET}")
+            return bucket, "begin" if self.command == "POST" else "upload", self.query["name"]
         if rest == "/o":
-            return "list", self.query.get("prefix", "")
+            return bucket, "list", self.query.get("prefix", "")
         if not rest.startswith("/o/"):
-            return "bucket", rest
+            return bucket, "bucket", rest
         name = unquote(rest.split("/")[2])
-        return {"GET": "stat", "DELETE": "delete", "POST": "rewrite"}[self.command], name
+        return bucket, {"GET": "stat", "DELETE": "delete", "POST": "rewrite"}[self.command], name
 
     def read_body(self):
         if self.headers["Transfer-Encoding"] != "chunked":
@@ -199,13 +226,21 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         self.rfile.readline()
         return b"".join(chunks)
 
-    def reply(self, status, content=None, **headers):
-        is_data = isinstance(content, memoryview)
-        data = content if is_data else json.dumps(content or {}).encode()
-        sent = data[: len(data) // 2] if self.drops else data
-        moved = len(sent) if is_data else len(self.body)
+    def note(self, status, moved):
         with self.bucket.lock:
             self.bucket.log.append(Request(self.kind, self.name, status, moved))
+
+    def refuse(self, status, code):
+        if self.is_xml:
+            self.reply(status, _xml("Error", Code=code, Message=code).encode())
+        else:
+            self.reply(status, {"error": {"code": status, "message": code}})
+
+    def reply(self, status, content=b"", **headers):
+        is_data = isinstance(content, memoryview)
+        data = json.dumps(content).encode() if isinstance(content, dict) else content
+        sent = data[: len(data) // 2] if self.drops else data
+        self.note(status, len(sent) if is_data else len(self.body))
         self.send_response(status)
         for name, value in {"Content-Length": len(data), **headers}.items():
             self.send_header(name, value)
@@ -225,38 +260,96 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             time.sleep(max(0, due - time.monotonic()))
             self.wfile.write(piece)
 
+    def version(self):
+        generation = self.bucket.generation_of[self.name]
+        return {"ETag": f'"{generation}"', "x-goog-generation": generation}
+
     def on_read(self):
-        data = memoryview(self.bucket.objects[self.name])
+        with self.bucket.lock:
+            data, headers = memoryview(self.bucket.objects[self.name]), self.version()
+        headers["Last-Modified"] = self.date_time_string(self.bucket.time_of[self.name])
+        if not self.headers["Range"]:
+            return self.reply(200, data, **headers)
         first, last = map(int, re.findall(r"\d+", self.headers["Range"]))
         if first >= len(data):
-            self.reply(416)
-        else:
-            self.reply(206, data[first : last + 1])
+            return self.refuse(416, "InvalidRange")
+        headers["Content-Range"] = f"bytes {first}-{min(last, len(data) - 1)}/{len(data)}"
+        return self.reply(206, data[first : last + 1], **headers)
+
+    def updated(self, name):
+        return time.strftime("%Y-%m-%dT%H:%M:%S.000Z", time.gmtime(self.bucket.time_of[name]))
 
     def on_stat(self):
         size, generation = len(self.bucket.objects[self.name]), self.bucket.generation_of[self.name]
-        updated = "2026-01-01T00:00:00.000Z"
+        updated = self.updated(self.name)
         self.reply(200, {"size": str(size), "generation": str(generation), "updated": updated})
 
-    def on_list(self):
-        names = set(self.bucket.sizes(self.name))
+    def page(self, after, most):
+        """The sizes of its objects, its folders, and the token of the next page if there is one."""
+        names = sizes = self.bucket.sizes(self.name)
         if "delimiter" in self.query:
             names = {self.name + re.match(r"[^/]*/?", name[len(self.name) :])[0] for name in names}
-        names = sorted(name for name in names if name > self.query.get("pageToken", ""))
-        page = names[: min(self.bucket.page_size, int(self.query.get("maxResults", 1000)))]
+        names = sorted(name for name in names if name > self.query.get(after, ""))
+        page = names[: min(self.bucket.page_size, int(self.query.get(most, 1000)))]
         folders = [name for name in page if name.endswith("/") and name != self.name]
-        content = {"items": [{"name": name} for name in page if name not in folders]}
-        content["prefixes"] = folders
-        if len(page) < len(names):
-            content["nextPageToken"] = page[-1]
-        self.reply(200, content)
+        folders = folders if "delimiter" in self.query else []
+        objects = {name: sizes[name] for name in page if name not in folders}
+        return objects, folders, page[-1] if len(page) < len(names) else None
 
-    def on_begin(self):
+    def on_json_list(self):
+        objects, folders, token = self.page("pageToken", "maxResults")
+        items = [{"name": name} for name in objects]
+        content = {"items": items, "prefixes": folders, "nextPageToken": token}
+        self.reply(200, {key: value for key, value in content.items() if value})
+
+    def on_xml_list(self):
+        objects, folders, token = self.page("continuation-token", "max-keys")
+        parts = [
+            _xml("Contents", Key=name, Size=size, LastModified=self.updated(name))
+            for name, size in objects.items()
+        ]
+        parts += [_xml("CommonPrefixes", Prefix=name) for name in folders]
+        more = {"NextContinuationToken": token} if token else {}
+        self.reply(200, _xml("ListBucketResult", *parts, **more).encode())
+
+    def on_xml_begin(self):
+        upload = str(next(self.bucket.generations))
+        self.bucket.uploads[upload] = {}
+        self.reply(200, _xml("InitiateMultipartUploadResult", UploadId=upload).encode())
+
+    def on_xml_upload(self):
+        if self.drops:
+            self.close_connection = True
+            return self.note(0, len(self.body))
+        if "uploadId" in self.query:
+            number = int(self.query["partNumber"])
+            self.bucket.uploads[self.query["uploadId"]][number] = self.body
+            return self.reply(200, ETag=f'"{number}"')
+        with self.bucket.lock:
+            generation = self.bucket.generation_of[self.name] if self.exists() else 0
+            is_met = self.headers["x-goog-if-generation-match"] in (None, str(generation))
+            if is_met:
+                self.bucket.put(self.name, self.body)
+                self.bucket.cache_control[self.name] = self.headers["Cache-Control"]
+                version = self.version()
+        return self.reply(200, **version) if is_met else self.refuse(412, "PreconditionFailed")
+
+    def on_finish(self):
+        parts = self.bucket.uploads.pop(self.query["uploadId"])
+        self.bucket.put(self.name, b"".join(parts[number] for number in sorted(parts)))
+        content = _xml("CompleteMultipartUploadResult", ETag=self.version()["ETag"])
+        self.reply(200, content.encode(), **self.version())
+
+    def on_abort(self):
+        del self.bucket.uploads[self.query["uploadId"]]
+        self.reply(204)
+
+    def on_json_begin(self):
         path = f"{self.path}&upload_id={next(self.bucket.generations)}"
         self.bucket.uploads[path] = b""
         self.reply(200, Location=f"https://www.googleapis.com{path}")
 
-    def on_upload(self):
+    def on_json_upload(self):
         uploads = self.bucket.uploads
         if self.path not in uploads:
             return self.reply(200)
@@ -281,10 +374,15 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
     def on_delete(self):
         self.bucket.delete(self.name)
-        self.reply(200)
+        self.reply(204)
 
     def on_bucket(self):
         self.reply(200, {"name": BUCKET})
+
+
+def _xml(tag, *parts, **texts):
+    parts = [*parts, *(f"<{name}>{escape(str(text))}</{name}>" for name, text in texts.items())]
+    return f"<{tag}>{''.join(parts)}</{tag}>"
 
 
 def _run_beside_a_bucket(command):

@@ -65,17 +65,19 @@ def test_an_account_with_object_permissions_only_builds_extends_and_reads(bucket
     assert sorted(labels(load(url).dataset(shuffle=True, batch_size=5))) == ALL[:12]
 
 
-def test_a_file_too_large_to_hold_is_uploaded_under_another_name(bucket, name, url, monkeypatch):
+def test_a_url_with_an_empty_folder_name_is_written_where_the_graph_reads(
+    bucket, name, monkeypatch
+):
     monkeypatch.setattr("materialize.storage.stores._DIRECT_WRITE_BYTES", 100)
     bucket.configure(Fault("bucket", 403, times=1000))
-    assert labels(counted(3, url)) == ALL[:3]
+    assert labels(counted(3, bucket.url(f"{name}//cache"))) == ALL[:3]
     assert kinds(bucket.take_requests())["rewrite"]
     assert not [name for name in bucket.sizes(name) if "tmp" in name]
 
 
 def test_an_account_that_may_only_read_gets_a_hit_and_is_told_why_it_cannot_write(bucket, url):
     counted(4, url)
-    bucket.configure(*(Fault(kind, 403, times=1000) for kind in ("begin", "delete", "bucket")))
+    bucket.configure(*(Fault(kind, 403, times=1000) for kind in ("upload", "delete", "bucket")))
     assert len(counted(4, url)) == 4
     with pytest.raises(PermissionError, match="create and delete"):
         counted(8, url)
@@ -151,15 +153,15 @@ def test_reading_outlasts_passing_faults(uploaded, bucket, reply):
 
 
 def test_an_upload_outlasts_passing_faults(bucket, url, local, tmp_path):
-    bucket.configure(Fault("begin", 429), Fault("upload", 503), Fault("upload", "drop"))
+    bucket.configure(Fault("upload", 429), Fault("upload", 503), Fault("upload", "drop"))
     copy(local.path, url)
-    assert {429, 503, 308} <= {request.status for request in bucket.take_requests()}
+    assert {429, 503, 0} <= {request.status for request in bucket.take_requests()}
     copy(url, tmp_path / "back")
     assert contents(tmp_path / "back") == contents(local.path)
 
 
 def test_an_interrupted_upload_is_no_cache_and_resumes(bucket, name, url, local):
-    bucket.configure(Fault("begin", 403, times=1000, after=6))
+    bucket.configure(Fault("upload", 403, times=1000, after=6))
     with pytest.raises(PermissionError):
         copy(local.path, url)
     with pytest.raises((CacheNotFoundError, CorruptCacheError)):

@@ -1,0 +1,9 @@
+import pytest
+
+from materialize.storage.objects import ObjectStore
+from tests.bucket.contract import *  # noqa: F403
+
+
+@pytest.fixture
+def store(url):
+    return ObjectStore(url)
