@@ -10,11 +10,18 @@ import humanfriendly
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from materialize.cache.added import AllFields, OnDisk, Source, end_to_end, from_array, from_table
+from materialize.cache.added import (
+    AllFields,
+    OnDisk,
+    Source,
+    check_lines_up,
+    end_to_end,
+    from_array,
+    from_table,
+)
 from materialize.cache.stored import (
     Skipped,
     StoredCache,
-    input_ids,
     note_damage,
     stored_bytes,
 )
@@ -24,12 +31,15 @@ from materialize.limits import as_index, whole_number
 from materialize.reading.arrays import (
     ArrayReader,
     comparable_samples,
+    field_number,
     fields_named,
     refuse_as_label,
     unstacked,
 )
+from materialize.reading.fields import as_str
 from materialize.sampling.indices import (
     Indices,
+    as_grid,
     balancing_weights,
     checked_indices,
     checked_selection,
@@ -40,7 +50,7 @@ from materialize.schema.fields import Schema
 from materialize.schema.tree import Path as FieldPath
 from materialize.storage.manifest import Manifest
 from materialize.storage.segment import empty_inputs
-from materialize.storage.snapshots import CACHE_USE, Hashes, Upstream, input_digests
+from materialize.storage.snapshots import CACHE_USE, Hashes
 from materialize.storage.stores import LocalStore, Store
 from materialize.storage.verify import any_damage
 from materialize.text import counted
@@ -72,15 +82,19 @@ class Cache:
     `concat` give views, which are `Cache`s too and copy nothing.
     """
 
+    # Whether this is a view from `asstr`, or was made from one.
+    _gives_str = False
+
     def __init__(self, store: Store, manifest: Manifest, count: int | None = None) -> None:
         count = manifest.count if count is None else min(count, manifest.count)
         self._show(View((StoredCache.opened(store, manifest, count),)), {})
         sys.audit(CACHE_USE, "load", self._view.parts)
 
     @classmethod
-    def _of(cls, view: View, added: Mapping[FieldPath, Source]) -> "Cache":
+    def _of(cls, view: View, added: Mapping[FieldPath, Source], gives_str: bool = False) -> "Cache":
         cache = cls.__new__(cls)
         cache._show(view, added)
+        cache._gives_str = gives_str
         return cache
 
     def _show(self, view: View, added: Mapping[FieldPath, Source]) -> None:
@@ -98,8 +112,8 @@ class Cache:
 
     @property
     def _is_as_stored(self) -> bool:
-        """Whether a sample has just the fields that its cache holds."""
-        return not self._fields.added
+        """Whether a sample comes just as its cache holds it."""
+        return not (self._fields.added or self._gives_str)
 
     @property
     def _manifest(self) -> Manifest:
@@ -162,8 +176,13 @@ class Cache:
         arrays = self._stacked(checked, range(len(schema.fields)))
         return list(unstacked(schema.tree, iter(arrays), len(checked)))
 
-    def _stacked(self, indices: Indices, fields: Sequence[int]) -> list[NDArray[Any]]:
-        return self._fields.stacked(indices, fields)
+    def _stacked(
+        self, indices: Indices, fields: Sequence[int], is_a_look: bool = False
+    ) -> list[NDArray[Any]]:
+        arrays = self._fields.stacked(indices, fields, is_a_look)
+        if not self._gives_str:
+            return arrays
+        return list(map(as_str, (self._schema.fields[at] for at in fields), arrays))
 
     def _hashes(self, fields: Sequence[int]) -> Hashes:
         return self._fields.hashes(fields)
@@ -181,8 +200,8 @@ class Cache:
 
     def _picked(self, indices: Indices, view: View) -> "Cache":
         """`view` has the samples at `indices`, and gets their added fields."""
-        added = self._fields.added.items()
-        return self._of(view, {path: source.select(indices) for path, source in added})
+        added = {path: source.select(indices) for path, source in self._fields.added.items()}
+        return self._of(view, added, self._gives_str)
 
     @untraced
     def gather(self, indices: ArrayLike | slice) -> Any:
@@ -195,7 +214,7 @@ class Cache:
             images, labels = cache.gather([5, 0, 7])
             windows = cache.gather(starts[:, None] + np.arange(16))
         """
-        grid = _as_grid(indices)
+        grid = as_grid(indices)
         checked = checked_indices(indices if grid is None else grid.ravel(), self._count)
         arrays = self._stacked(checked, range(len(self._schema.fields)))
         if grid is not None:
@@ -211,16 +230,26 @@ class Cache:
             labels = cache.column("label")
         """
         tree, numbers = fields_named(self._schema, field)
-        return tree.pack(self._fields.stacked(np.arange(self._count), numbers, is_a_look=True))
+        return tree.pack(self._stacked(np.arange(self._count), numbers, is_a_look=True))
+
+    @untraced
+    def shapes(self, field: str | int) -> NDArray[np.int64]:
+        """Each sample's shape in one field, as a row of one array. No value is read.
+
+        short = cache.select(cache.shapes("tokens")[:, 0] <= 128)
+        """
+        return self._fields.shapes(field_number(self._schema, field))
+
+    def asstr(self) -> "Cache":
+        """A view whose text comes as `str` and not as `bytes`, except in a `dataset`."""
+        return self._of(self._view, self._fields.added, gives_str=True)
 
     def input_ids(self) -> NDArray[Any]:
         """For a `for_each` cache, the id of each sample's input: int64, or else `str` objects.
 
         train, validation = cache.split([0.8, 0.2], by=cache.input_ids())
         """
-        self._reader.reopen()
-        sys.audit(CACHE_USE, "inputs", self._view.parts)
-        return self._view.per_sample(input_ids)
+        return self._fields.input_ids()
 
     @property
     def skipped(self) -> list[Skipped]:
@@ -267,7 +296,7 @@ class Cache:
         for name in columns:
             self._fields.check_new(name, "column", "Rename the column, or leave it out.")
         added = {(name,): source for name, source in columns.items()}
-        return self._of(self._view, {**self._fields.added, **added})
+        return self._of(self._view, {**self._fields.added, **added}, self._gives_str)
 
     @untraced
     def with_fields(self, /, **fields: "ArrayLike | Cache") -> "Cache":
@@ -279,64 +308,12 @@ class Cache:
         for name, given in fields.items():
             self._fields.check_new(name, "new field", "Give it another name.")
             if isinstance(given, Cache):
-                self._check_lines_up(name, given)
+                check_lines_up(name, self._fields, given._fields)
                 sources = given._fields.sources.items()
                 added.update({(name, *path): source for path, source in sources})
             else:
                 added[name,] = from_array(name, given, self._count)
-        return self._of(self._view, added)
-
-    def _check_lines_up(self, name: str, other: "Cache") -> None:
-        problem = None
-        if len(other) != len(self):
-            problem = f"it has {counted(len(other), 'sample')}, and this has {len(self):,}"
-        elif all(part.manifest.inputs for part in (*self._view.parts, *other._view.parts)):
-            ours, theirs = self.input_ids().astype(object), other.input_ids().astype(object)
-            for at in np.flatnonzero(ours != theirs)[:1]:
-                problem = f"its sample {at} is of input {theirs[at]!r}, and not of {ours[at]!r}"
-            problem = problem or self._derived_from_others(other, ours)
-        if problem:
-            raise UsageError(
-                f"The cache for field {name!r}, at {other.path}, does not line up with this one: "
-                f"{problem}. Build it again from these samples, or add it before you select."
-            )
-
-    def _derived_from_others(self, other: "Cache", ids: NDArray[Any]) -> str | None:
-        """A problem, if `derive` made that cache from an earlier state of these samples."""
-        manifest, paths = other._manifest, self._schema.tree.paths()
-        upstream = Upstream.of(manifest)
-        is_whole = other._view.stored_count == manifest.total
-        if not (upstream and manifest.inputs and is_whole and set(upstream.paths) <= set(paths)):
-            return None
-        if other._view.selected is not None:
-            return self._selected_from_others(other, ids)
-        stops = np.append(np.flatnonzero(ids[1:] != ids[:-1]) + 1, len(ids))
-        digests = input_digests(self._hashes([*map(paths.index, upstream.paths)]), stops)
-        then = dict(zip(manifest.inputs.ids, manifest.inputs.files, strict=True))
-        changed = [
-            name for name, now in zip(ids[stops - 1], digests, strict=True) if then[name] != now
-        ]
-        # It may also come from a later stage, whose fields have the same names.
-        is_of_these = upstream.source == self._manifest.source or len(changed) < len(digests)
-        if changed and is_of_these:
-            return f"it was derived from other samples of input {changed[0]!r}"
-        return None
-
-    def _selected_from_others(self, other: "Cache", ids: NDArray[Any]) -> str | None:
-        """The same for a selection of that cache, by the whole inputs that both were taken from."""
-        whole, theirs = (Cache._of(View(one._view.parts), {}) for one in (self, other))
-        whole_ids = whole.input_ids().astype(object)
-        firsts, sizes = _runs(whole_ids)[:, self._view.positions()]
-        their_firsts, their_sizes = _runs(theirs.input_ids())[:, other._view.positions()]
-        # An input of another size may have been derived from a selection of its samples.
-        is_comparable = sizes == their_sizes
-        is_shifted = self._view.positions() - firsts != other._view.positions() - their_firsts
-        for at in np.flatnonzero(is_comparable & is_shifted)[:1]:
-            return f"its sample {at} was derived from another sample of input {ids[at]!r}"
-        is_wanted = np.isin(_runs(whole_ids)[0], firsts[is_comparable])
-        if not is_wanted.any():
-            return None
-        return whole.select(is_wanted)._derived_from_others(theirs, whole_ids[is_wanted])
+        return self._of(self._view, added, self._gives_str)
 
     @untraced
     def split(
@@ -482,24 +459,9 @@ class Cache:
     def _repr_html_(self) -> str:
         from materialize.preview.drawing import summary_html
 
-        samples = (self[index] for index in range(min(self._count, _THUMBNAILS)))
-        return summary_html(str(self), self._schema, samples)
-
-
-def _runs(ids: NDArray[Any]) -> Indices:
-    """Two rows: where each sample's run of equal ids begins, and how long it is."""
-    firsts = np.flatnonzero(np.append(True, ids[1:] != ids[:-1]))
-    sizes = np.diff(firsts, append=len(ids))
-    return np.repeat([firsts, sizes], sizes, axis=1)
-
-
-def _as_grid(indices: Any) -> NDArray[Any] | None:
-    """None unless they are whole numbers in several dimensions."""
-    try:
-        array = np.asarray(None if isinstance(indices, range) else indices)
-    except (TypeError, ValueError):
-        return None
-    return array if array.ndim > 1 and array.dtype.kind in "iu" else None
+        schema, shown = self._schema, np.arange(min(self._count, _THUMBNAILS))
+        arrays = self._fields.stacked(shown, range(len(schema.fields)), is_a_look=True)
+        return summary_html(str(self), schema, unstacked(schema.tree, iter(arrays), len(shown)))
 
 
 @untraced
@@ -523,5 +485,7 @@ def concat(caches: Iterable[Cache]) -> Cache:
         views.append(cache)
     if not views:
         raise UsageError("concat was given no caches. Give it at least one.")
+    if len({one._gives_str for one in views}) > 1:
+        raise UsageError("Only some views for concat are from asstr(). Call it on the result.")
     added = end_to_end([one._fields for one in views], [len(one) for one in views])
-    return Cache._of(join([one._view for one in views]), added)
+    return Cache._of(join([one._view for one in views]), added, views[0]._gives_str)

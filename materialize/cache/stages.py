@@ -74,7 +74,7 @@ class _Feed:
         self.places = tuple(dict.fromkeys(part.store.url for part in parts))
         schema = Schema(self._tree, tuple(cache._schema.fields[at] for at in self._numbers))
         # All that `snapshot` takes from a schema: the structure, dtypes, ranks and lossy codecs.
-        self.layout = Digest(0, ()).snapshot(schema)
+        self.layout = Digest(0, ()).snapshot(schema) + (" as str" if cache._gives_str else "")
         self.ids, order, self._stops = _inputs_of(cache, batch_size)
         self._order = None if (np.diff(order) == 1).all() else order
 
@@ -193,6 +193,9 @@ class _Chosen(AllFields):
     ) -> list[NDArray[Any]]:
         return self.whole.stacked(indices, [self.numbers[at] for at in fields], is_a_look)
 
+    def shapes(self, field: int) -> NDArray[np.int64]:
+        return self.whole.shapes(self.numbers[field])
+
     def hashes(self, fields: Sequence[int]) -> Hashes:
         return self.whole.hashes([self.numbers[at] for at in fields])
 
@@ -219,7 +222,12 @@ class _Shaped(Cache):
         return shaped
 
     def _picked(self, indices: Indices, view: View) -> Cache:
-        whole = self._whole._picked(indices, view)
+        return self._like_this(self._whole._picked(indices, view))
+
+    def asstr(self) -> Cache:
+        return self._like_this(self._whole.asstr())
+
+    def _like_this(self, whole: Cache) -> Cache:
         return self.around(whole, self._choice, self._fields.tree, self._fields.numbers)
 
     @property
@@ -228,6 +236,9 @@ class _Shaped(Cache):
 
     def column(self, field: str | int) -> Any:
         return self.gather(slice(None)) if field == self._choice else super().column(field)
+
+    def shapes(self, field: str | int) -> NDArray[np.int64]:
+        return self._whole.shapes(field) if field == self._choice else super().shapes(field)
 
     def dataset(self, **options: Any) -> Any:
         if options.pop("fields", None) is not None:

@@ -101,19 +101,21 @@ class ServedFields:
 
 
 def as_str(field: Field, values: NDArray[Any]) -> NDArray[Any]:
-    """A field's stacked values, with any text as `str`: just what the source gave, if it gave that.
+    """A field's stacked values, with any text as `str`. It undoes just what storing did.
 
-    Bytes that are not UTF-8 come as `os.fsdecode` would give them, so none is lost.
+    So bytes that are not UTF-8 come as `os.fsdecode` would give them, and none is lost.
     """
-    return _decoded_text(np.asarray(values)) if field.dtype == "string" else values
+    return _decoded_texts(values) if field.dtype == "string" else values
 
 
-def _decoded_text(values: NDArray[Any]) -> NDArray[Any]:
-    items = (
-        item.decode("utf-8", "surrogateescape") if isinstance(item, bytes) else _decoded_text(item)
-        for item in values.flat
-    )
-    return np.fromiter(items, object, values.size).reshape(values.shape)
+def _decoded_texts(values: NDArray[Any]) -> NDArray[Any]:
+    return np.fromiter(map(_decoded, values.flat), object, values.size).reshape(values.shape)
+
+
+def _decoded(item: Any) -> Any:
+    if isinstance(item, np.ndarray):
+        return _decoded_texts(item)
+    return item.decode("utf-8", "surrogateescape") if isinstance(item, bytes) else item
 
 
 def _is_plain(field: Field) -> bool:

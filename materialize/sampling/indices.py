@@ -18,6 +18,15 @@ class _NoSuchSample(UsageError, IndexError):
     """Also an `IndexError`, which is what `cache[i]` raises."""
 
 
+def as_grid(indices: Any) -> NDArray[Any] | None:
+    """None unless they are whole numbers in several dimensions."""
+    try:
+        array = np.asarray(None if isinstance(indices, range) else indices)
+    except (TypeError, ValueError):
+        return None
+    return array if array.ndim > 1 and array.dtype.kind in "iu" else None
+
+
 def checked_indices(indices: Any, count: int) -> Indices:
     """Turns indices, a slice or a mask into a new array of indices from 0 up to `count`."""
     array = _as_array(indices, count)

@@ -3,10 +3,11 @@
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from materialize.schema.fields import Schema
-from materialize.storage.block import BlockReader, Span, sample_bytes
-from materialize.storage.table import SIZE, raw_sizes
+from materialize.storage.block import BlockReader, Span, rows_at, sample_bytes
+from materialize.storage.table import SHAPE, SIZE, raw_sizes
 
 # An estimate reads this many rows from each of this many spans.
 _SAMPLED_ROWS, _SAMPLED_SPANS = 1024, 4
@@ -42,6 +43,20 @@ def _sizes_in_tables(schema: Schema, spans: list[Span]) -> tuple[list[int], list
                 stored += table[:, reader.columns.every(SIZE)].sum(0)
                 raw += raw_sizes(schema, table).sum(0)
     return stored.tolist(), raw.tolist()
+
+
+def shapes_at(
+    schema: Schema, spans: list[Span], positions: NDArray[np.int64], field: int
+) -> NDArray[np.int64]:
+    """One field's shape in the samples at these positions. Reads only the row tables."""
+    rank = len(schema.fields[field].shape)
+    shapes = np.empty((len(positions), rank), np.int64)
+    for span, groups in rows_at(spans, positions):
+        with BlockReader(span, schema) as reader:
+            for numbers, places in groups:
+                entries = reader.rows(numbers).table[:, reader.columns.of[field]]
+                shapes[places] = entries[:, SHAPE : SHAPE + rank]
+    return shapes
 
 
 def decoded_sample_bytes(schema: Schema, spans: list[Span]) -> int:

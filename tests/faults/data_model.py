@@ -190,7 +190,7 @@ class CacheAndFiles(RuleBasedStateMachine):
     @rule(n=N, workers=WORKERS)
     def update(self, n, workers):
         cache = self.checked_build(self.path, n, workers=workers)
-        for view in (cache, cache.select(slice(len(cache) // 2, None))):
+        for view in (cache, cache.asstr().select(slice(len(cache) // 2, None))):
             self.held.append((view, plain(view)))
         self.readers.append((iter(cache), plain(cache)))
         self.may_have_needless_skips = False

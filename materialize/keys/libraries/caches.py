@@ -35,7 +35,11 @@ def of_materialize(value: Any, rules: Rules) -> Any:
     if not rules.uses_new_rule(after=2):
         return parts.Unnamed(_released(value))
     # Release 0.2 advised ignoring `_reader`. That is still accepted, and now hides nothing.
-    return "cache", parts.Unnamed(value.snapshot), parts.Named(parts.attribute("_reader"), None)
+    return "cache", parts.Unnamed(_samples_of(value)), parts.Named(parts.attribute("_reader"), None)
+
+
+def _samples_of(cache: Any) -> str:
+    return f"{cache.snapshot} as str" if cache._gives_str else str(cache.snapshot)
 
 
 def held_places(reach: Reach) -> frozenset[str]:
@@ -118,10 +122,8 @@ _RELEASED_READER = "attribute _reader of the source"
 
 def released_roots(cache: Any) -> list[tuple[str, Any]]:
     """The ingredients that stood for the samples of a `Cache` that was itself the source."""
-    return [
-        ("attribute _count of the source", cache.snapshot if cache._fields.added else len(cache)),
-        (_RELEASED_READER, _released(cache)._reader),
-    ]
+    count = len(cache) if cache._is_as_stored else _samples_of(cache)
+    return [("attribute _count of the source", count), (_RELEASED_READER, _released(cache)._reader)]
 
 
 def without_released_code(ingredients: Mapping[str, str]) -> Mapping[str, str]:
@@ -145,11 +147,10 @@ def _released(cache: Any) -> Any:
         "cache.view.View", parts=stored, selected=cache._view.selected, splits=cache._view.splits
     )
     reader = _with_arguments("cache.reader.ViewReader", view)
-    # That release had no added fields, so a view that has some matches none of its keys.
-    added = {"_added": cache.snapshot} if cache._fields.added else {}
-    if cache._fields.added:
+    added = {}
+    if not cache._is_as_stored:
         # That release had no such view, so it must equal nothing that it hashed.
-        reader = cache.snapshot
+        reader = added["_added"] = _samples_of(cache)
     return _with_state("cache.cache.Cache", _reader=reader, _count=len(cache), **added)
 
 
