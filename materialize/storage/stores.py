@@ -228,8 +228,9 @@ class TensorFlowStore:
             gfile.remove(f"{self.url}/{name}")
 
 
-# fsspec shares a file system among all its users in a process, and that has one transaction.
-_one_transaction = threading.Lock()
+# fsspec shares a file system among all its users in a process. That has one transaction, and
+# unless it is asynchronous, one connection.
+_one_at_a_time = threading.RLock()
 
 
 class FsspecStore:
@@ -237,15 +238,23 @@ class FsspecStore:
 
     def __init__(self, url: str) -> None:
         self.url = self.identity = url
+        is_ssh = url.startswith(("sftp://", "ssh://"))
+        # That driver remembers no listings, and takes every option for one of ssh's.
+        options = {} if is_ssh else {"use_listings_cache": False}
         try:
             import fsspec.core
+            from fsspec.implementations.arrow import ArrowFSWrapper
 
-            self._files, self._root = fsspec.core.url_to_fs(url, use_listings_cache=False)
+            self._files, self._root = fsspec.core.url_to_fs(url, **options)
         except (ImportError, ValueError) as error:
             raise UsageError(
-                f"Cannot reach {url}: {error}. Install fsspec and that store's driver, such as "
-                "s3fs or gcsfs."
+                f"Cannot reach {url}: {error}. Install fsspec and that store's driver."
             ) from error
+        # Arrow's files cannot commit, and ssh's do so from /tmp, which may be another disk.
+        self._has_transactions = not is_ssh and not isinstance(self._files, ArrowFSWrapper)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FsspecStore, (self.url,)
 
     @contextlib.contextmanager
     def _errors(self) -> Iterator[None]:
@@ -256,8 +265,13 @@ class FsspecStore:
         except Exception as error:  # Each driver has its own, for credentials and connections.
             raise OSError(f"{self.url}: {error}") from error
 
+    @contextlib.contextmanager
+    def _request(self) -> Iterator[None]:
+        with self._errors(), contextlib.nullcontext() if self._files.async_impl else _one_at_a_time:
+            yield
+
     def sizes(self) -> dict[str, int]:
-        with contextlib.suppress(FileNotFoundError), self._errors():
+        with contextlib.suppress(FileNotFoundError), self._request():
             entries = self._files.ls(self._root, detail=True)
             sizes = {entry["name"].rsplit("/", 1)[-1]: entry["size"] for entry in entries}
             return {name: size for name, size in sizes.items() if name}
@@ -269,32 +283,34 @@ class FsspecStore:
             yield file
 
     def read(self, name: str) -> bytes:
-        with self._errors():
+        with self._request():
             return bytes(self._files.cat_file(f"{self._root}/{name}"))
 
     def read_range(self, name: str, start: int, stop: int) -> bytes:
-        with self._errors():
+        with self._request():
             return bytes(self._files.cat_file(f"{self._root}/{name}", start, max(start, stop)))
 
     def subfolder(self, name: str) -> "FsspecStore":
         return FsspecStore(f"{self.url}/{name}")
 
     def put(self, name: str, content: IO[bytes]) -> None:
-        # A path from the root has real folders. In a bucket, this could make the bucket itself.
-        if self._root.startswith("/"):
-            with self._errors():
-                self._files.makedirs(self._root, exist_ok=True)
-        # Closing a file commits what it has, even after an error; a transaction does not.
-        with (
-            self._errors(),
-            _one_transaction,
-            self._files.transaction,
-            self._files.open(f"{self._root}/{name}", "wb") as file,
-        ):
-            shutil.copyfileobj(content, file, COPY_BYTES)
+        files, path = self._files, f"{self._root}/{name}"
+        # Closing a file commits what it has, even after an error, unless it is in a transaction.
+        written = path if self._has_transactions else f"{self._root}/{temporary_name()}"
+        with self._errors(), _one_at_a_time:
+            # A path from the root has real folders. In a bucket, this could make the bucket itself.
+            if self._root.startswith("/"):
+                files.makedirs(self._root, exist_ok=True)
+            with (
+                files.transaction if self._has_transactions else contextlib.nullcontext(),
+                files.open(written, "wb") as file,
+            ):
+                shutil.copyfileobj(content, file, COPY_BYTES)
+            if written != path:
+                files.mv(written, path)
 
     def remove(self, name: str) -> None:
-        with self._errors():
+        with self._request():
             self._files.rm_file(f"{self._root}/{name}")
 
 
