@@ -29,11 +29,13 @@ from materialize.storage.assembly import assembled, is_update, tidied
 from materialize.storage.files import NotWritableError
 from materialize.storage.folder import Folder, as_folder
 from materialize.storage.manifest import MANIFEST, Manifest, read_manifest
+from materialize.storage.objects import OvertakenError
 from materialize.storage.places import open_store
 from materialize.storage.publish import begin, publish, put_manifest, tidy
 from materialize.storage.records import ABSENT
 from materialize.storage.stores import Store
 from materialize.storage.transfer import deliver, send_shards, workspace
+from materialize.storage.turns import turn
 
 
 def examined(request: Request, store: Store) -> Found:
@@ -56,13 +58,16 @@ def ensure(request: Request, stop: threading.Event | None = None) -> Manifest:
 
 
 def carry_out(request: Request, store: Store, plan: Hit | Work, stop: threading.Event) -> Manifest:
-    if isinstance(plan, Work):
+    while isinstance(plan, Work):
         try:
             with workspace(store, _waiter(request, stop)) as folder:
                 # Another process may have done the work while this one waited for the lock.
                 plan = plan_for(request, store)
                 if isinstance(plan, Work):
                     return _build_in(folder, request, store, plan, stop)
+        except OvertakenError:
+            # The samples stay staged, and go on top of the other writer's cache if it lacks them.
+            plan = plan_for(request, store)
         except NotWritableError:
             # That process may be another user's, in a folder that this one can only read.
             plan = plan_for(request, store)
@@ -85,7 +90,7 @@ def _restate(store: Store, old: Manifest, new: Manifest) -> None:
         return
     folder = as_folder(store)
     try:
-        with folder.locked() if folder else contextlib.nullcontext():
+        with folder.locked() if folder else turn(store, lambda: None, waits=False):
             if read_manifest(store) == old:
                 put_manifest(store, new)
     except (OSError, MaterializeError) as error:

@@ -34,6 +34,7 @@ from materialize.storage.publish import put_manifest
 from materialize.storage.snapshots import Digest, Held, dated, digest_of, rows_to_read, same_rows
 from materialize.storage.stores import LocalStore, Store
 from materialize.storage.table import AFTER, Columns, items_before
+from materialize.storage.turns import turn
 from materialize.storage.verify import damage_error, evident_damage
 from materialize.text import counted
 
@@ -180,7 +181,7 @@ def _locked_unless_busy(store: Store) -> Iterator[bool]:
     folder = as_folder(store)
     with contextlib.ExitStack() as stack:
         try:
-            stack.enter_context(folder.locked() if folder else contextlib.nullcontext())
+            stack.enter_context(folder.locked() if folder else turn(store))
         except BlockingIOError:
             is_locked = False
         else:

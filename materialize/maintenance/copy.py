@@ -4,7 +4,7 @@ import msgspec
 
 from materialize.cache.stored import finished_manifest, mark_used, with_current_manifest
 from materialize.errors import CorruptCacheError, UsageError
-from materialize.storage.folder import TAG, locked_if_local, names_with
+from materialize.storage.folder import TAG, names_with
 from materialize.storage.kept import (
     Hold,
     encoded,
@@ -20,6 +20,7 @@ from materialize.storage.publish import collect, put_manifest
 from materialize.storage.snapshots import Held, is_later, refuse_other_cache
 from materialize.storage.stores import Store
 from materialize.storage.transfer import send_shards, transfer
+from materialize.storage.turns import turn, writers_lock
 from materialize.storage.verify import evident_damage
 
 _REMEDY = "Give another DST, or pass --overwrite to replace it."
@@ -38,9 +39,10 @@ def copy(source: PathLike, destination: PathLike, *, overwrite: bool = False) ->
             refuse_other_cache(cache, target, _REMEDY)
         return transfer(manifest, origin, target, trust_listed=_updates_bucket(cache, target))
 
-    tags = _tags_to_send(origin, target, overwrite)
-    sent = with_current_manifest(origin, send)
-    return sent + (_send_tags(tags, origin, target) if tags else 0)
+    with turn(target):
+        tags = _tags_to_send(origin, target, overwrite)
+        sent = with_current_manifest(origin, send)
+        return sent + (_send_tags(tags, origin, target) if tags else 0)
 
 
 def _tags_to_send(origin: Store, target: Store, overwrite: bool) -> list[Hold]:
@@ -58,7 +60,7 @@ def _tags_to_send(origin: Store, target: Store, overwrite: bool) -> list[Hold]:
 def _send_tags(tags: list[Hold], origin: Store, target: Store) -> int:
     """Each goes last, after its shards and its manifest. The target's other tags stay."""
     sent = 0
-    with locked_if_local(target):
+    with writers_lock(target):
         current = finished_manifest(target)
         if not names_with(TAG, target):
             put_manifest(target, current, has_tags=True)

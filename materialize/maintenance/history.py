@@ -8,7 +8,7 @@ import msgspec
 from materialize.cache.stored import finished_manifest, stored_bytes
 from materialize.errors import CacheNotFoundError, UsageError
 from materialize.storage.assembly import compacted
-from materialize.storage.folder import KEPT, as_folder, locked_if_local, names_with
+from materialize.storage.folder import KEPT, as_folder, names_with
 from materialize.storage.kept import (
     Version,
     checked_tag,
@@ -24,6 +24,7 @@ from materialize.storage.records import InputId, LogEntry
 from materialize.storage.snapshots import Held, log_entry, succeeding
 from materialize.storage.stores import Store
 from materialize.storage.transfer import deliver, send_shards, workspace
+from materialize.storage.turns import writers_lock
 
 
 class Logged(NamedTuple):
@@ -60,7 +61,7 @@ def delete_tag(store: Store, name: str) -> None:
         finished_manifest(store)
         known = known_tags(holds_in(store))
         raise CacheNotFoundError(f"The cache at {store.url} has no tag {name!r}. {known}")
-    with locked_if_local(store):
+    with writers_lock(store):
         store.remove(tag_file(name))
         manifest = finished_manifest(store)
         # Without tags, an earlier release may use it again.

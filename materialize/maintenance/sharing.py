@@ -39,6 +39,7 @@ from materialize.storage.records import conflicts
 from materialize.storage.snapshots import Held
 from materialize.storage.stores import LocalStore, Store
 from materialize.storage.transfer import send_shards, transfer
+from materialize.storage.turns import turn
 from materialize.storage.verify import evident_damage
 
 
@@ -49,7 +50,7 @@ def share(request: Request, place: str) -> tuple[str, int]:
     if same_place(origin, target):
         return target.url, 0
     scratch = staging_folder(target.subfolder("new shards"))
-    with scratch.locked(lambda: None):
+    with scratch.locked(lambda: None), turn(target):
         send = functools.partial(_send, request, origin, target, scratch)
         sent = with_current_manifest(origin, send)
         empty(scratch)

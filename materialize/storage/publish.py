@@ -1,7 +1,7 @@
 """The one way in which a cache appears, and in which what it replaces is cleared away.
 
 Builds, copies, conversions and merges all put their shards in place first, and then come here.
-In a local folder, the caller holds the lock.
+The caller holds a local folder's lock. In a bucket, it has held the turn since it began to upload.
 """
 
 import contextlib
@@ -34,6 +34,7 @@ from materialize.storage.packed import PackedStore
 from materialize.storage.places import empty, remove_if_empty, staging_folder
 from materialize.storage.snapshots import succeeding
 from materialize.storage.stores import Store
+from materialize.storage.turns import turn
 
 
 def put_manifest(store: Store, manifest: Manifest, *, has_tags: bool = False) -> None:
@@ -87,11 +88,13 @@ def _build_on(manifest: Manifest, draft: Manifest, folder: Folder) -> None:
 
 def collect(store: Store, manifest: Manifest, *, waits: bool = True) -> None:
     """Deletes what the cache, its unfinished build and its kept snapshots do not need."""
-    release(store, waits=waits)
-    if folder := as_folder(store):
-        folder.collect(manifest, folder.read_draft())
-    else:
-        _remove_unlisted(store, manifest)
+    with turn(store):
+        release(store, waits=waits)
+        if folder := as_folder(store):
+            folder.collect(manifest, folder.read_draft())
+        # Another writer may have had its turn since the caller read the manifest.
+        elif current := read_manifest(store):
+            _remove_unlisted(store, current)
 
 
 def _remove_unlisted(store: Store, manifest: Manifest) -> None:
@@ -151,7 +154,8 @@ def _tidy_after_upload(store: Store) -> None:
         manifest = read_manifest(store)
         staged = read_manifest(staging) or manifest
         if manifest and staged and _is_same(staged, manifest) and not staging.read_draft():
-            _remove_unlisted(store, manifest)
+            with turn(store, lambda: None, waits=False):
+                collect(store, manifest)
             empty(staging)
     remove_if_empty(staging)
 
