@@ -18,18 +18,23 @@ from materialize.maintenance.copy import copy as copy_cache
 from materialize.maintenance.merge import merge as merge_parts
 from materialize.maintenance.tfrecord import export_tfrecord
 from materialize.storage.manifest import Format
-from materialize.storage.places import default_root
+from materialize.storage.places import default_root, open_store
+from materialize.storage.turns import as_bucket
 from materialize.text import counted
 
 _HEADINGS = ("STATE", "SAMPLES", "SIZE", "FORMAT", "LAST USED", "SOURCE", "PATH")
 
 
-def _root(given: str | None) -> Path:
+def _root(given: str | None) -> Path | str:
     if given is None:
         return default_root()
+    if "://" in given and (bucket := as_bucket(open_store(given))):
+        return bucket.url
     root = Path(given).expanduser().absolute()
     if not given or not root.is_dir():
-        raise UsageError(f"ROOT must be a local folder that exists, got {given!r}.")
+        raise UsageError(
+            f"ROOT must be a local folder that exists, or a bucket's URL, got {given!r}."
+        )
     return root
 
 
@@ -38,7 +43,8 @@ def _root(given: str | None) -> Path:
 def ls(root: str | None) -> None:
     """List the caches at or under ROOT, finished or not.
 
-    ROOT defaults to $MATERIALIZE_CACHE_DIR, or else your cache folder.
+    ROOT is a folder or a bucket's URL. It defaults to $MATERIALIZE_CACHE_DIR, or else your cache
+    folder.
     """
     folder = _root(root)
     entries = find_caches(folder)
@@ -52,7 +58,7 @@ def ls(root: str | None) -> None:
     click.echo(f"{counted(len(entries), 'cache')}, {size}, in {folder}")
 
 
-def _row(entry: Entry, root: Path) -> tuple[str, ...]:
+def _row(entry: Entry, root: Path | str) -> tuple[str, ...]:
     manifest = entry.manifest
     samples = "?" if entry.samples is None else f"{entry.samples:,}"
     if manifest and manifest.target:
@@ -64,7 +70,7 @@ def _row(entry: Entry, root: Path) -> tuple[str, ...]:
         manifest.format if manifest else "?",
         time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.last_used)),
         manifest.source if manifest else "?",
-        click.format_filename(entry.path.relative_to(root)),
+        click.format_filename(Path(entry.path).relative_to(root)),
     )
 
 
@@ -82,6 +88,8 @@ def prune(root: str | None, older_than: str | None, max_size: str | None, dry_ru
 
     Caches that are tagged, or being built or read, stay, and so does every file that is not a
     cache's. ROOT defaults to $MATERIALIZE_CACHE_DIR, or else your cache folder.
+
+    ROOT may be a bucket's URL. Reading leaves no trace there, so only writing counts as a use.
     """
     if older_than is None and max_size is None:
         raise UsageError("Say what to delete: --older-than 30d, --max-size 50GB, or both.")
@@ -143,7 +151,7 @@ def convert(
 @click.argument("dst")
 @click.option("--overwrite", is_flag=True, help="Replace a different cache at DST.")
 def copy(src: str, dst: str, overwrite: bool) -> None:
-    """Copy the cache at SRC to DST. Each is a folder, or a URL that fsspec can open.
+    """Copy the cache at SRC to DST. Each is a folder, or the URL of a bucket or another store.
 
     Every file is read back and checked, and DST becomes a cache only when all have arrived. Run it
     again to resume.
