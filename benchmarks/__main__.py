@@ -7,6 +7,7 @@ import tempfile
 import warnings
 from pathlib import Path
 
+from benchmarks.comparisons import refresh
 from benchmarks.report import publish
 
 NAMES = (
@@ -35,3 +36,4 @@ warnings.filterwarnings("ignore", "The shape of field")
 for name in sys.argv[1:] or NAMES:
     with tempfile.TemporaryDirectory() as scratch:
         publish(name, importlib.import_module(f"benchmarks.{name}").run(Path(scratch)))
+refresh()

@@ -75,7 +75,7 @@ def measure(scratch: Path, shape: tuple[int, ...], total_bytes: float) -> str:
         for name, r in results.items()
     ]
     verdicts = [
-        '`"blocks"` against its targets',
+        '`"blocks"`, as a ratio',
         against(blocks["rate"] / in_order["rate"], SPEED_TARGET) + " of in order",
         f"{blocks['bytes']:.2f}x" + missed_if(blocks["bytes"] > BYTES_TARGET),
         against(blocks["inputs"] / exact["inputs"], INPUTS_TARGET) + " of exact",

@@ -13,7 +13,7 @@ import tensorflow as tf
 from benchmarks import peers, workloads
 from benchmarks.contestant import Contestant
 from benchmarks.measure import interleaved
-from benchmarks.report import DOCS, against, new_figure, ratio, spread, table
+from benchmarks.report import against, ratio, spread, table
 from materialize import build, load
 
 # The source, n, and the targets when shuffled and when unbatched.
@@ -93,18 +93,4 @@ def run(scratch: Path) -> list[str]:
             )
             unbatched.append(against(ratio(ours, stock), targets[1]))
         verdicts += [shuffled, unbatched]
-    plot(rates, [reader for reader in readers if "shuffle" in reader])
     return [table(["Ratio", *rates], verdicts), table(["Samples a second", *rates], rows)]
-
-
-def plot(rates: dict[str, dict[str, list[float]]], readers: list[str]) -> None:
-    figure, axes = new_figure(len(rates), 2.8)
-    labels = [reader.replace("`", "").replace("**", "") for reader in readers]
-    for axis, (name, of) in zip(axes, rates.items(), strict=True):
-        values = [statistics.median(of.get(reader, [0])) / 1000 for reader in readers]
-        colours = ["tab:blue" if "exact" in reader else "tab:gray" for reader in readers]
-        bars = axis.barh(labels, values, color=colours)
-        axis.bar_label(bars, [f" {value:.1f}" if value else " not run" for value in values])
-        axis.set(title=name, xlabel="thousand samples a second", xlim=(0, 1.3 * max(values)))
-    axes[0].invert_yaxis()
-    figure.savefig(DOCS / "images" / "reading.png", dpi=90)

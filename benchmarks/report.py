@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 DOCS = Path(__file__).parents[1] / "docs"
+PAGE = DOCS / "performance.md"
 
 
 def spread(values: Sequence[float], digits: int = 0) -> str:
@@ -38,12 +39,25 @@ def new_figure(columns: int, height: float) -> Any:
     matplotlib.use("agg")
     from matplotlib import pyplot
 
-    width = 7 if columns == 1 else 3 * columns + 1
+    width = 7 if columns == 1 else 3 * columns + 3
     return pyplot.subplots(1, columns, figsize=(width, height), sharey=True, layout="constrained")
 
 
-def publish(name: str, sections: list[str]) -> None:
-    text, page = "\n".join(sections), DOCS / "performance.md"
+def _between_marks(name: str) -> re.Pattern[str]:
+    return re.compile(rf"(?s)(?<=<!-- {name} -->\n).*?(?=<!-- /{name} -->)")
+
+
+def section(page: Path, name: str) -> str:
+    (text,) = _between_marks(name).findall(page.read_text())
+    return text
+
+
+def rewrite(page: Path, name: str, text: str) -> None:
+    page.write_text(_between_marks(name).sub(lambda _: text, page.read_text()))
+
+
+def publish(name: str, tables: list[str]) -> None:
+    """Prints the tables with their marks for missed targets. The page gets only the figures."""
+    text = "\n".join(tables)
     print(text, flush=True)
-    between = re.compile(rf"(?s)(?<=<!-- {name} -->\n).*?(?=<!-- /{name} -->)")
-    page.write_text(between.sub(lambda _: text, page.read_text()))
+    rewrite(PAGE, name, text.replace(missed_if(True), ""))

@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 
 from benchmarks.measure import interleaved
-from benchmarks.report import spread, table
+from benchmarks.report import missed_if, spread, table
 from benchmarks.startup_sources import FILES_IN_A_FOLDER, file_number
 from materialize.building.request import make_request
 
@@ -67,12 +67,9 @@ def commands(scratch: Path) -> str:
     )
     rows = []
     for name, times in interleaved(trials, REPEATS).items():
-        target = ""
-        if name in hits:
-            limit = hits[name][0]
-            target = f"under {limit}" + ("" if np.median(times) < limit else " **missed**")
-        rows.append([name, spread(times, 2), target])
-    return table(["Command", "Seconds", "Target"], rows)
+        is_missed = name in hits and np.median(times) >= hits[name][0]
+        rows.append([name, spread(times, 2) + missed_if(is_missed)])
+    return table(["Command", "Seconds"], rows)
 
 
 def takes(value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Plays docs/ci.md, with that page's own config."""
+"""Plays the CI recipes of docs/sharing.md, and the config and commands of docs/cli.md."""
 
 import os
 import re
@@ -11,7 +11,8 @@ from pathlib import Path
 import yaml
 
 from materialize import load
-from tests.support.helpers import ROOT, write_script
+from tests.support.helpers import write_script
+from tests.support.manual import block, blocks
 
 TRAIN = """
     import keras
@@ -29,12 +30,8 @@ TRAIN = """
 """
 
 
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
-
-
 def test_warm_in_ci_and_train_in_another_checkout(cli, drawn, tmp_path, monkeypatch):
-    (config,) = blocks("ci.md", "toml")
+    config, _ = block("cli.md", "toml", "train").split("\n\n")
     write_script("pyproject.toml", config.replace("100_000", "12"))
     write_script("slides/one.txt", "tissue")
     write_script("train.py", TRAIN)
@@ -132,7 +129,9 @@ def test_the_workflow_saves_unfinished_work_and_a_rebuild_once(
     write_script("pyproject.toml", f"[tool.materialize.caches.train]\n{config}")
     write_script("labelled.py", LABELLED)
     write_script("label.txt", "cat")
-    actions = Actions(yaml.safe_load(blocks("ci.md", "yaml")[2])["jobs"]["warm"], tmp_path)
+    actions = Actions(
+        yaml.safe_load(block("sharing.md", "yaml", "cache/restore"))["jobs"]["warm"], tmp_path
+    )
 
     with monkeypatch.context() as stopped:
         stopped.setenv("SIGNAL_AT", "2")
@@ -170,7 +169,7 @@ def test_the_manuals_config_and_commands(cli):
     write_script("data.py", MANUALS_SOURCES)
     write_script("pyproject.toml", blocks("cli.md", "toml")[0].replace("100_000", "12"))
     write_script("slides/one.txt", "tissue")
-    lines = [line for block in blocks("cli.md", "sh") for line in block.splitlines()]
+    lines = [line for text in blocks("cli.md", "sh") for line in text.splitlines()]
     local = [line for line in lines if line.startswith("materialize") and "://" not in line]
     assert len(local) > 10
     for line in local:

@@ -52,7 +52,7 @@ def main(path, address, index, count):
     results["scores, split by Keras"] = scores(batch_size=4 * host[1])
 
     keras.distribution.set_distribution(keras.distribution.DataParallel(auto_shard_dataset=False))
-    # The recipe of docs/tpu.md.
+    # The recipe of docs/training.md.
     part = train(batch_size=8 // host[1], shard=(jax.process_index(), jax.process_count()))
     results["split by shard"] = visits(part, len(cache))
     results["scores, split by shard"] = scores(batch_size=4, shard=host)

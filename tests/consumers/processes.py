@@ -118,7 +118,7 @@ def host(path):
 
 
 def replicas(path):
-    """What 8 replicas see of padded batches, by the recipe of docs/tpu.md."""
+    """What 8 replicas see of padded batches, by the recipe of docs/training.md."""
     tf.config.set_logical_device_configuration(
         tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 8
     )

@@ -2,17 +2,19 @@
 
 import contextlib
 import json
-import re
 import subprocess
 
 import jax
+import numpy as np
 import pytest
 import tensorflow as tf
 
+from materialize import build
 from tests.consumers.models import scorer
 from tests.consumers.test_distribution import free_addresses
 from tests.support.caches import counted
 from tests.support.helpers import ROOT, running_python
+from tests.support.manual import block
 
 
 @pytest.fixture(scope="module")
@@ -91,13 +93,14 @@ def test_padded_batches_give_the_unpadded_metrics(cache, unpadded, count):
     dataset = tf.data.Dataset.zip(tuple(parts)).map(joined)
     scores = scorer().evaluate(dataset, verbose=0, return_dict=True)
     assert (scores["mae"], scores["mse"]) == unpadded
-    # As docs/sampling.md warns, Keras divides the loss itself by all rows, padding too.
+    # As docs/training.md warns, Keras divides the loss itself by all rows, padding too.
     assert scores["loss"] == pytest.approx(scores["mse"] * 25 / (len(dataset) * 4 * count))
 
 
 def test_the_manuals_recipe_runs_as_it_is_written(tmp_path, loopback_env, recent_jax):
-    (recipe,) = re.findall(r"(?ms)^```py\n(.*?)^```", (ROOT / "docs" / "tpu.md").read_text())
-    counted(64, tmp_path / "cache" / "flow")
+    recipe = block("training.md", "py", "jax.distributed")
+    photos = [{"image": np.full((2, 2), i, np.float32), "label": i % 2} for i in range(64)]
+    build(photos, None, tmp_path / "cache" / "photos")
     (address,) = free_addresses(1)
     env = {**loopback_env, "KERAS_BACKEND": "jax", "JAX_PLATFORMS": "cpu"}
     with contextlib.ExitStack() as stack:

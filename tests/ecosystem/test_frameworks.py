@@ -2,17 +2,14 @@
 
 import collections
 import os
-import re
 
 import numpy as np
 import pytest
 
 from materialize import build, indexed
 from tests.support.helpers import ROOT, flip, run_python, write_script
+from tests.support.manual import block
 
-PAGE = (ROOT / "docs" / "frameworks.md").read_text()
-SETUP, JAX_LOOP = re.findall(r"(?ms)^```python\n(.*?)^```", PAGE)
-TORCH_LOOP, TORCH_BATCHES, GRAIN_LOOP = re.findall(r"(?ms)^```py\n(.*?)^```", PAGE)
 Sample = collections.namedtuple("Sample", "image id name")
 
 
@@ -37,7 +34,8 @@ def cache(path):
 
 
 def test_the_recipes_run_and_learn(run):
-    output = run("\n".join([SETUP, TORCH_LOOP, TORCH_BATCHES, GRAIN_LOOP, JAX_LOOP]))
+    recipes = [block("training.md", "py", f"import {name}\n") for name in ("torch", "grain")]
+    output = run("\n".join([block("training.md", "python", "def photos_of"), *recipes]))
     assert float(output.removeprefix("loss ")) < 0.1
 
 

@@ -1,4 +1,8 @@
-"""The four checks of docs/ecosystem.md, on each of the programs beside this file."""
+"""Four checks on each of the programs beside this file.
+
+An unchanged rerun is a hit, a real change is stale, one worker and two give the same samples, and
+no sample repeats when a new process extends the cache.
+"""
 
 import os
 from pathlib import Path

@@ -8,6 +8,7 @@ import re
 import pytest
 
 import materialize
+from benchmarks import comparisons, report
 from tests.support.helpers import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -47,10 +48,17 @@ def test_the_reference_names_every_public_name_and_option():
     assert [name for name in sorted(names) if not re.search(rf"\b{name}\b", text)] == []
 
 
+def test_the_headline_figures_are_those_of_the_tables():
+    tables = comparisons.summaries()
+    advice = "Run python -m benchmarks.comparisons"
+    assert report.section(report.PAGE, "summary") == tables["summary"], advice
+    assert report.section(ROOT / "README.md", "headlines") == tables["headlines"], advice
+
+
 def test_the_install_beside_a_tpus_tensorflow_has_every_other_requirement():
     setup = configparser.ConfigParser()
     setup.read(ROOT / "setup.cfg")
     required = setup["options"]["install_requires"].split()
     comes_with_tensorflow = ("tensorflow", "numpy", "ml_dtypes")
     others = [line for line in required if not line.startswith(comes_with_tensorflow)]
-    assert re.findall(r"'(\S+>=\S+)'", (ROOT / "docs" / "tpu.md").read_text()) == others
+    assert re.findall(r"'(\S+>=\S+)'", (ROOT / "docs" / "training.md").read_text()) == others

@@ -134,7 +134,7 @@ def test_a_window_turns_over_within_its_bound_and_goes_on_after_a_stop(path, for
         assert label.numpy().min() > before + n
         with pytest.raises(UsageError, match="no end"):
             live.wait()
-    # docs/streaming.md: 1.25 windows, and for HDF5 one more sample for each of 18 shards.
+    # About 1.25 windows, and for HDF5 one more sample for each of 18 shards.
     assert most < size * (1.25 * n + 3 + 18 * (format == "hdf5"))
     first = labels(load(path))
     assert first == list(range(first[0], first[0] + n))
