@@ -3,7 +3,7 @@ VENV ?= .venv
 ECOSYSTEM_VENV ?= .venv-ecosystem
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint soak bench programs test-s3 test-ecosystem test-wheel test-lower-bounds wheel test-tensorflows
+.PHONY: demo test test-slow lint soak bench programs test-s3 test-ecosystem test-wheel test-lower-bounds wheel test-tensorflows
 
 # uv installs the same packages as pip, several times faster.
 $(BIN)/uv:
@@ -20,7 +20,11 @@ demo: $(VENV)/demo.installed
 # Every worker imports the package, so it is compiled first, even where Python writes no bytecode.
 test: $(VENV)/test.installed
 	$(BIN)/python -m compileall -q materialize
-	$(BIN)/python -m pytest -q -n 2
+	$(BIN)/python -m pytest -q -n 2 -m 'not slow'
+
+test-slow: $(VENV)/test.installed
+	$(BIN)/python -m compileall -q materialize
+	$(BIN)/python -m pytest -q -n 2 -m slow
 
 lint: $(VENV)/lint.installed
 	$(BIN)/ruff check .
