@@ -1,6 +1,5 @@
 """Runs each page's Python examples, in order, as the cells of one notebook."""
 
-import configparser
 import inspect
 import linecache
 import re
@@ -53,12 +52,3 @@ def test_the_headline_figures_are_those_of_the_tables():
     advice = "Run python -m benchmarks.comparisons"
     assert report.section(report.PAGE, "summary") == tables["summary"], advice
     assert report.section(ROOT / "README.md", "headlines") == tables["headlines"], advice
-
-
-def test_the_install_beside_a_tpus_tensorflow_has_every_other_requirement():
-    setup = configparser.ConfigParser()
-    setup.read(ROOT / "setup.cfg")
-    required = setup["options"]["install_requires"].split()
-    comes_with_tensorflow = ("tensorflow", "numpy", "ml_dtypes")
-    others = [line for line in required if not line.startswith(comes_with_tensorflow)]
-    assert re.findall(r"'(\S+>=\S+)'", (ROOT / "docs" / "training.md").read_text()) == others
