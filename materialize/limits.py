@@ -2,7 +2,10 @@
 
 import contextlib
 import operator
+import re
 from typing import Any
+
+import humanfriendly
 
 from materialize.errors import UsageError
 
@@ -30,6 +33,16 @@ def whole_number(name: str, value: Any, low: int, high: int = MAX_SAMPLES) -> in
     if not low <= number <= high:
         raise UsageError(f"{name} must be from {low} to {high:,}, got {number:,}.")
     return number
+
+
+def size_in_bytes(name: str, size: int | str) -> int:
+    if isinstance(size, str):
+        with contextlib.suppress(humanfriendly.InvalidSize, ValueError):
+            # humanfriendly would read any word that begins like a unit, such as "5 months".
+            if re.fullmatch(r"\s*[\d.]+\s*([kmgt]i?)?b?\s*", size, re.IGNORECASE):
+                return whole_number(name, humanfriendly.parse_size(size), 0, 2**62)
+        raise UsageError(f"{name} must be a size such as 1000000 or '1.5GB', got {size!r}.")
+    return whole_number(name, size, 0, 2**62)
 
 
 def as_index(value: Any) -> int | None:

@@ -1,6 +1,5 @@
 """The build options, each declared once. The flags and the config keys come from here."""
 
-import contextlib
 import dataclasses
 import numbers
 import os
@@ -11,11 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-import humanfriendly
-
 from materialize.building.devices import Devices
 from materialize.errors import UsageError
-from materialize.limits import MAX_SAMPLES, flag, whole_number
+from materialize.limits import MAX_SAMPLES, flag, size_in_bytes, whole_number
 from materialize.schema.codecs import parse_codecs
 from materialize.schema.samples import Signature, parse_signature
 from materialize.storage.manifest import Format
@@ -45,16 +42,6 @@ def one_of(name: str, value: Any, options: Any) -> Any:
     if value not in typing.get_args(options):
         raise UsageError(f"{name} must be one of {typing.get_args(options)}, got {value!r}.")
     return value
-
-
-def size_in_bytes(name: str, size: int | str) -> int:
-    if isinstance(size, str):
-        with contextlib.suppress(humanfriendly.InvalidSize, ValueError):
-            # humanfriendly would read any word that begins like a unit, such as "5 months".
-            if re.fullmatch(r"\s*[\d.]+\s*([kmgt]i?)?b?\s*", size, re.IGNORECASE):
-                return whole_number(name, humanfriendly.parse_size(size), 0, 2**62)
-        raise UsageError(f"{name} must be a size such as 1000000 or '1.5GB', got {size!r}.")
-    return whole_number(name, size, 0, 2**62)
 
 
 def _between(low: int, high: int) -> Check:

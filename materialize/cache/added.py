@@ -165,14 +165,20 @@ class AllFields:
         """A look, such as at a column, does not hold the files as a loader's reads do."""
         if not self.added:
             return self.sources[()].stacked(indices, fields, is_a_look)
-        origins = self._layout()[1]
-        wanted = [origins[field] for field in fields]
         arrays: dict[tuple[Path, int], NDArray[Any]] = {}
-        for path, source in self.sources.items():
-            if own := [origin for origin in wanted if origin[0] == path]:
-                read = source.stacked(indices, [number for _, number in own], is_a_look)
-                arrays.update(zip(own, read, strict=True))
-        return [arrays[origin] for origin in wanted]
+        for path, own in self.by_source(fields).items():
+            read = self.sources[path].stacked(indices, own, is_a_look)
+            arrays.update(zip(((path, number) for number in own), read, strict=True))
+        origins = self._layout()[1]
+        return [arrays[origins[field]] for field in fields]
+
+    def by_source(self, fields: Sequence[int]) -> dict[Path, list[int]]:
+        """The sources that have these fields, each with its own numbers for them."""
+        origins = self._layout()[1]
+        numbers: dict[Path, list[int]] = {}
+        for path, number in (origins[field] for field in fields):
+            numbers.setdefault(path, []).append(number)
+        return numbers
 
     def shapes(self, field: int) -> NDArray[np.int64]:
         kind = self.schema.fields[field]

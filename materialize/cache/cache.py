@@ -4,7 +4,7 @@ import itertools
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import humanfriendly
 import numpy as np
@@ -39,12 +39,13 @@ from materialize.reading.arrays import (
 from materialize.reading.fields import as_str
 from materialize.sampling.indices import (
     Indices,
+    Weights,
     as_grid,
     balancing_weights,
     checked_indices,
     checked_selection,
 )
-from materialize.sampling.options import Fields, PadTo, PadValue, Shuffle, read_options
+from materialize.sampling.options import Fields, PadTo, PadValue, ReadOptions, Shuffle, read_options
 from materialize.sampling.splits import Split
 from materialize.schema.fields import Schema
 from materialize.schema.tree import Path as FieldPath
@@ -57,6 +58,8 @@ from materialize.text import counted
 
 if TYPE_CHECKING:
     import tensorflow as tf
+
+    from materialize.cache.loader import Loader
 
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -393,13 +396,44 @@ class Cache:
         from materialize.reading.dataset import serve
 
         self._reader.reopen()
-        balanced = None
-        if options.balance is not None:
-            balanced = balancing_weights(self._labels("balance", options.balance))
+        balanced = self._balanced(options)
         added = [source.for_graph(path) for path, source in self._fields.added.items()]
         schema, view = self._reader.arrays.schema, self._view
         return serve(
             schema, view.spans(), options, selected=view.selected, weights=balanced, added=added
+        )
+
+    def _balanced(self, options: ReadOptions) -> Weights | None:
+        if options.balance is None:
+            return None
+        return balancing_weights(self._labels("balance", options.balance))
+
+    @untraced
+    def loader(
+        self,
+        batch_size: int | None,
+        *,
+        to: Literal["numpy", "torch", "jax"] = "numpy",
+        device: Any = None,
+        transform: Callable[[Any, np.random.Generator], Any] | None = None,
+        threads: int | None = None,
+        **options: Any,
+    ) -> "Loader":
+        """Serves checked batches without TensorFlow, from a folder or a bucket.
+
+        `transform(sample, rng)` runs on each NumPy sample, in `threads` threads. `options` are
+        those of `dataset`, and `shard` defaults to this process's place in PyTorch or JAX.
+
+            for images, labels in cache.loader(64, shuffle=True, to="torch", device="cuda"):
+                ...
+        """
+        from materialize.cache.loader import Loader, loader_options
+
+        checked = loader_options(batch_size, options)
+        for reader in self._fields.readers:
+            reader.reopen()
+        return Loader(
+            self._fields, checked, self._balanced(checked), to, device, transform, threads
         )
 
     def tag(self, name: str) -> None:

@@ -18,9 +18,11 @@ from materialize.cache.stored import (
 )
 from materialize.cache.view import View
 from materialize.errors import UsageError
+from materialize.limits import size_in_bytes
 from materialize.storage.folder import COPY_NOTE, DAMAGE_NOTE, Folder
 from materialize.storage.kept import find, reader_mark
 from materialize.storage.manifest import Manifest, readable_manifest
+from materialize.storage.mirror import Mirror
 from materialize.storage.places import PathLike, open_store, same_place
 from materialize.storage.publish import tidy
 from materialize.storage.snapshots import CACHE_USE, Held, refuse_other_cache, rows_to_read
@@ -32,17 +34,26 @@ _REMEDY = "Give local= a folder for this cache alone, or delete that one."
 
 
 @untraced
-def load(path: PathLike, *, local: PathLike | None = None, at: str | None = None) -> Cache:
+def load(
+    path: PathLike,
+    *,
+    local: PathLike | None = None,
+    local_limit: int | str | None = None,
+    at: str | None = None,
+) -> Cache:
     """Opens a finished cache, without its source. An unfinished one is never served.
 
     With `local`, it keeps a checked copy in that folder, fetches only what the copy lacks, and
-    serves from it. Processes that share the folder fetch each file once. `at` is a tag, or a
-    snapshot that is still kept.
+    serves from it. Processes that share the folder fetch each file once. With `local_limit` too,
+    it fetches nothing: a loader does as it goes, and keeps at most that much in the folder. `at` is
+    a tag, or a snapshot that is still kept.
 
         ds = load("cache/crops").dataset(batch_size=64)
         cache = load("gs://bucket/crops", local="/scratch/crops")
         cache = load("cache/crops", at="week-52")
     """
+    if local_limit is not None:
+        return _with_mirror(path, local, size_in_bytes("local_limit", local_limit), at)
     if at is not None:
         return _load_at(path, local, at)
     store = open_store(path) if local is None else _local_copy(path, local)
@@ -57,6 +68,17 @@ def load(path: PathLike, *, local: PathLike | None = None, at: str | None = None
         origin = StoredCache(open_for_python(path), manifest, manifest.count, manifest.schema)
         sys.audit(CACHE_USE, "load", (origin,))
     return Cache(store, manifest)
+
+
+def _with_mirror(path: PathLike, local: PathLike | None, limit: int, at: str | None) -> Cache:
+    if local is None:
+        raise UsageError("local_limit bounds the folder that local= names. Pass that too.")
+    folder, cache = _local_folder(local), load(path, at=at)
+    (part,) = cache._view.parts
+    if same_place(part.store, folder):
+        return cache
+    mirror = Mirror.prepared(folder, part.spans(), limit)
+    return Cache._of(View((replace(part, mirror=mirror),)), {})
 
 
 def _load_at(path: PathLike, local: PathLike | None, at: str) -> Cache:

@@ -241,8 +241,14 @@ class _Shaped(Cache):
         return self._whole.shapes(field) if field == self._choice else super().shapes(field)
 
     def dataset(self, **options: Any) -> Any:
+        return self._whole.dataset(**self._for_the_whole(options))
+
+    def loader(self, batch_size: int | None, **options: Any) -> Any:
+        return self._whole.loader(batch_size, **self._for_the_whole(options))
+
+    def _for_the_whole(self, options: dict[str, Any]) -> dict[str, Any]:
         if options.pop("fields", None) is not None:
             raise UsageError("derive has chosen these samples' fields. Leave this fields= out.")
         if isinstance(balance := options.get("balance"), str | int):
             self.column(balance)
-        return self._whole.dataset(fields=self._choice, **options)
+        return {**options, "fields": self._choice}

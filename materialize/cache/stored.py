@@ -30,6 +30,7 @@ from materialize.storage.kept import (
 )
 from materialize.storage.locks import ReaderMark
 from materialize.storage.manifest import MANIFEST, Manifest, read_manifest
+from materialize.storage.mirror import Mirror
 from materialize.storage.publish import put_manifest
 from materialize.storage.snapshots import Digest, Held, dated, digest_of, rows_to_read, same_rows
 from materialize.storage.stores import LocalStore, Store
@@ -61,6 +62,8 @@ class StoredCache:
     # The file that decided which samples these are. Empty if they were asked for by snapshot.
     named_by: str = MANIFEST
     mark: ReaderMark | None = None
+    # Where loaders keep what they fetch.
+    mirror: Mirror | None = None
 
     @classmethod
     def opened(cls, store: Store, manifest: Manifest, count: int) -> "StoredCache":

@@ -154,12 +154,15 @@ class ViewReader:
 
     def __init__(self, view: View) -> None:
         self.view = view
-        self.arrays = ArrayReader(view.schema(), view.spans())
+        self.arrays = self._new_arrays(view.schema(), view.spans(), is_held=False)
         self._pin: Pin | None = None
         self._samples_read = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ViewReader, (self.view,)
+
+    def _new_arrays(self, schema: Schema, spans: list[Span], is_held: bool) -> ArrayReader:
+        return ArrayReader(schema, spans, for_many_reads=is_held)
 
     def reopen(self) -> ArrayReader:
         """Follows the same samples into new files, after a cache was extended or repaired."""
@@ -168,7 +171,7 @@ class ViewReader:
         schema, spans = view.schema(), view.spans()
         arrays = self.arrays
         if (schema, spans) != (arrays.schema, arrays.spans):
-            arrays = self.arrays = ArrayReader(schema, spans)
+            arrays = self.arrays = self._new_arrays(schema, spans, is_held=False)
             self._pin = None
         self.view = view
         return arrays
@@ -178,7 +181,7 @@ class ViewReader:
             arrays = self.arrays
             schema, spans = arrays.schema, arrays.spans
             self._pin = Pin([span for span in spans if span.store.is_local])
-            self.arrays = ArrayReader(schema, spans, for_many_reads=True)
+            self.arrays = self._new_arrays(schema, spans, is_held=True)
 
     def read(self, method: Callable[..., _Result], *args: Any, samples: int = 0) -> _Result:
         """Calls `method(an ArrayReader, *args)`, which reads that many `samples`.

@@ -8,9 +8,9 @@ from typing import Literal
 import click
 from humanfriendly import format_size
 
-from materialize.building.options import size_in_bytes
 from materialize.cli.terminal import Exit, age, codec_pairs
 from materialize.errors import UsageError
+from materialize.limits import size_in_bytes
 from materialize.maintenance.catalog import Entry, find_caches
 from materialize.maintenance.catalog import prune as prune_caches
 from materialize.maintenance.convert import convert as convert_cache

@@ -12,7 +12,15 @@ from materialize.errors import UsageError
 from materialize.schema.fields import Field, Schema, numpy_dtype
 from materialize.schema.tree import FIELD, Tree, flatten_like
 from materialize.storage.access import MappedFiles, are_worth_mapping
-from materialize.storage.block import BlockReader, Numbers, Rows, Span, rows_at
+from materialize.storage.block import (
+    MANY_MAPPED_ROWS,
+    BlockReader,
+    Numbers,
+    Places,
+    Rows,
+    Span,
+    rows_at,
+)
 from materialize.storage.table import Columns
 
 _LARGEST_BATCH = 4096
@@ -28,6 +36,9 @@ _COMPARING_FUNCTIONS = {
     "array_equiv",
 }
 
+# A span, and groups of the numbers of its rows, each with the places where those are wanted.
+_Found = tuple[Span, Sequence[tuple[Numbers, Places]]]
+
 
 class ArrayReader:
     """A position counts the samples of `spans`, end to end. A field is given by its number."""
@@ -35,7 +46,8 @@ class ArrayReader:
     def __init__(self, schema: Schema, spans: list[Span], for_many_reads: bool = False) -> None:
         self.schema, self.spans, self._columns = schema, spans, Columns(schema)
         self.ends = list(itertools.accumulate(span.rows for span in spans))
-        self._mapped = MappedFiles() if for_many_reads and _are_worth_mapping(spans) else None
+        self._end_array = np.array(self.ends)
+        self._mapped = MappedFiles() if for_many_reads and can_be_mapped(spans) else None
         # Whether a field's stored bytes are simply a row of its array.
         self._is_plain = [bool(field.row_bytes) and not field.codec for field in schema.fields]
         self._dtypes = [numpy_dtype(field.dtype) for field in schema.fields]
@@ -64,14 +76,24 @@ class ArrayReader:
     def stacked(self, positions: Numbers, fields: Sequence[int]) -> list[NDArray[Any]]:
         """One array for each of `fields`. No other field is read."""
         arrays = [self._empty(field, len(positions)) for field in fields]
-        for span, groups in self._rows_at(positions):
-            with BlockReader(span, self.schema, self._columns, self._mapped) as reader:
-                for numbers, places in groups:
-                    rows = reader.rows(numbers)
-                    for field, array in zip(fields, arrays, strict=True):
-                        self._fill(reader, rows, field, array, places)
+        self.read_into(arrays, fields, positions)
         kinds = (self.schema.fields[field] for field in fields)
         return list(map(comparable, kinds, arrays))
+
+    def read_into(
+        self,
+        arrays: list[NDArray[Any]],
+        fields: Sequence[int],
+        positions: Numbers,
+        places: NDArray[np.int64] | None = None,
+    ) -> None:
+        """Puts each sample's fields at its place in `arrays`. Left out, those are 0, 1, 2..."""
+        for span, groups in self._rows_at(positions):
+            with BlockReader(span, self.schema, self._columns, self._mapped) as reader:
+                for numbers, own in groups:
+                    self._fill(
+                        reader, numbers, arrays, fields, own if places is None else places[own]
+                    )
 
     def _empty(self, field: int, count: int) -> NDArray[Any]:
         """Room for `count` values. Where their shape varies, each is an array of its own."""
@@ -82,7 +104,19 @@ class ArrayReader:
         return np.empty(shape, self._dtypes[field])
 
     def _fill(
-        self, reader: BlockReader, rows: Rows, field: int, array: NDArray[Any], places: Numbers
+        self,
+        reader: BlockReader,
+        numbers: Numbers,
+        arrays: list[NDArray[Any]],
+        fields: Sequence[int],
+        places: Places,
+    ) -> None:
+        rows = reader.rows(numbers)
+        for field, array in zip(fields, arrays, strict=True):
+            self._fill_field(reader, rows, field, array, places)
+
+    def _fill_field(
+        self, reader: BlockReader, rows: Rows, field: int, array: NDArray[Any], places: Places
     ) -> None:
         if self._is_plain[field]:
             reader.read_into(rows, field, array.ravel().view(np.uint8).data, places)
@@ -94,10 +128,13 @@ class ArrayReader:
         for place, value in zip(places, values, strict=True):
             array[place] = value
 
-    def _rows_at(self, positions: Numbers) -> Iterator[tuple[Span, list[tuple[Numbers, Numbers]]]]:
+    def _rows_at(self, positions: Numbers) -> Iterator[_Found]:
         """`rows_at`, but for a batch at a cost that does not grow with the number of spans."""
         if len(positions) > _LARGEST_BATCH:
             yield from rows_at(self.spans, np.asarray(positions))
+            return
+        if self._mapped and len(positions) >= MANY_MAPPED_ROWS:
+            yield from self._unsorted_rows_at(np.asarray(positions))
             return
         positions = positions if isinstance(positions, list) else positions.tolist()
         places = sorted(range(len(positions)), key=positions.__getitem__)
@@ -111,8 +148,20 @@ class ArrayReader:
             yield span, [(numbers, places[low:high])]
             low = high
 
+    def _unsorted_rows_at(self, positions: NDArray[np.int64]) -> Iterator[_Found]:
+        """Mapped rows can be read in any order, and those of one span straight to their places."""
+        span_numbers = self._end_array.searchsorted(positions, "right")
+        present = set(span_numbers.tolist())
+        for number in present:
+            span, shift = self.spans[number], self.spans[number].high - self.ends[number]
+            if len(present) == 1:
+                yield span, [(positions + shift, range(len(positions)))]
+            else:
+                places = np.flatnonzero(span_numbers == number)
+                yield span, [(positions[places] + shift, places)]
 
-def _are_worth_mapping(spans: list[Span]) -> bool:
+
+def can_be_mapped(spans: list[Span]) -> bool:
     sizes = {span.url(name): file.size for span in spans for name, file in span.block.files.items()}
     return all(span.store.is_local for span in spans) and are_worth_mapping(sizes.values())
 

@@ -16,10 +16,10 @@ from tensorflow.python.data.ops.dataset_ops import _VariantDataset
 from tensorflow.python.eager import context
 
 from materialize.errors import UsageError
-from materialize.sampling.options import ReadOptions
+from materialize.reading.frameworks import jax_has_joined, jax_has_started
+from materialize.sampling.options import AGREED_SEED, ReadOptions
 
-_AGREED_SEED = 0
-_early_seeds = itertools.count(_AGREED_SEED)
+_early_seeds = itertools.count(AGREED_SEED)
 
 _ATTRIBUTE = "_materialize_note"
 
@@ -30,11 +30,11 @@ def choose_seed(options: ReadOptions) -> int | None:
         return options.shuffle_seed
     # Hosts that drew their own orders would overlap, and their global seeds may differ too.
     if options.hosts > 1 or _is_one_of_several_processes():
-        return _AGREED_SEED
+        return AGREED_SEED
     if context.global_seed() is not None:
         return int(context.global_seed() % 2**63)
     if _keras_now_slices():
-        return _AGREED_SEED
+        return AGREED_SEED
     if tf.inside_function():
         # A constant would give every call of the function the same order.
         return None
@@ -80,20 +80,14 @@ def _keras_now_slices() -> bool:
 def _is_one_of_several_processes() -> bool:
     if "TF_CONFIG" in os.environ or context.context()._collective_leader:
         return True
-    if getattr(sys.modules.get("jax.distributed"), "is_initialized", bool)():
+    if jax_has_joined():
         return True
     # On a TPU pod, JAX finds its other processes with no call to jax.distributed.initialize.
-    return _jax_has_started() and sys.modules["jax"].process_count() > 1
+    return jax_has_started() and sys.modules["jax"].process_count() > 1
 
 
 def _may_yet_join_jax_processes() -> bool:
-    return _keras_backend() == "jax" and not _jax_has_started()
-
-
-def _jax_has_started() -> bool:
-    """Asking JAX for its processes would start it, and a started JAX cannot join any others."""
-    bridge = sys.modules.get("jax._src.xla_bridge")
-    return bridge is not None and bool(bridge.backends_are_initialized())
+    return _keras_backend() == "jax" and not jax_has_started()
 
 
 class Note(NamedTuple):

@@ -12,6 +12,8 @@ Indices = NDArray[np.int64]
 Positions = NDArray[np.integer[Any]]
 
 Weights = NDArray[np.float64]
+# A weighted draw takes a random fraction of this many bits.
+FRACTION_BITS = 53
 
 
 class _NoSuchSample(UsageError, IndexError):
@@ -166,6 +168,25 @@ def checked_weights(weights: Any) -> Weights:
     if not values.any():
         raise UsageError("weights are all zero, so no sample can be drawn. Make one positive.")
     return values
+
+
+def weights_of_each(count: int, given: Weights | None, balanced: Weights | None) -> Weights | None:
+    """Those of `weights=` or of `balance=`, if there is one for each of `count` samples."""
+    weights = given if balanced is None else checked_weights(balanced)
+    if weights is not None and len(weights) != count:
+        raise UsageError(
+            f"weights has {len(weights):,} numbers, and there are {count:,} samples. "
+            "Give one for each sample; for a view, one for each of the view's own."
+        )
+    return weights
+
+
+def thresholds(weights: Weights) -> Weights:
+    """Cuts 0 to 1 into a part for each sample, as wide as its weight. Returns where each ends."""
+    # Scaled first, so that the sum of huge weights stays finite.
+    ends: Weights = np.cumsum(weights / weights.max())
+    ends /= ends[-1]
+    return ends
 
 
 def balancing_weights(column: NDArray[Any]) -> Weights:

@@ -17,6 +17,8 @@ Shuffle = bool | Literal["blocks"]
 Fields = str | int | Sequence[str | int]
 PadTo = Mapping[str | int, Sequence[int | None]] | Sequence[int | None]
 PadValue = Mapping[str | int, float] | float
+# The seed of hosts that were given none.
+AGREED_SEED = 0
 
 
 @dataclass(frozen=True, eq=False)

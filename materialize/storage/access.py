@@ -100,13 +100,20 @@ class MappedFiles:
         self._mappings: dict[str, _Mapping] = {}
 
     def open(self, store: Store, name: str) -> Fill:
+        return self._mapping(store, name).fill
+
+    def memory(self, store: Store, name: str) -> memoryview:
+        """All of the file. Ask again for each read."""
+        return self._mapping(store, name).memory
+
+    def _mapping(self, store: Store, name: str) -> _Mapping:
         path = f"{store.url}/{name}"
         # Touching a mapped file past its end kills the process, so its size is looked at first.
         stat = os.stat(path)
         mapping = self._mappings.get(path)
         if mapping is None or mapping.identity != (stat.st_ino, stat.st_size):
             mapping = self._mappings[path] = _map(path)
-        return mapping.fill
+        return mapping
 
     def close(self) -> None:
         """The mappings hold no descriptor, and stay for the next reader."""

@@ -51,6 +51,7 @@ _GROUP_ROWS = 4096
 _GROUP_BYTES = 4 << 20
 # From this many rows, NumPy's calls save more than they cost.
 _MANY_ROWS = 16
+MANY_MAPPED_ROWS = 4
 # Rows are cheaper to read in one run than one by one, even if only one in this many is wanted.
 _SPARSEST_RUN = 8
 _LONGEST_RUN_BYTES = 8 << 20
@@ -59,6 +60,7 @@ _SMALL_VALUE_BYTES = 512
 
 Value = bytes | memoryview
 Numbers = list[int] | NDArray[np.int64]
+Places = Numbers | range
 
 
 class File(msgspec.Struct, frozen=True):
@@ -220,11 +222,11 @@ class BlockReader:
         span: Span,
         schema: Schema,
         columns: Columns | None = None,
-        mapped: MappedFiles | None = None,
+        files: Files | None = None,
     ) -> None:
-        """Whoever makes many readers can give them `columns` and `mapped` files to share."""
+        """Whoever makes many readers can give them `columns` and `files` to share."""
         self.span, self.schema, self.columns = span, schema, columns or Columns(schema)
-        self._files: Files = mapped or (LocalFiles() if span.store.is_local else RemoteFiles())
+        self._files: Files = files or (LocalFiles() if span.store.is_local else RemoteFiles())
 
     def __enter__(self) -> "BlockReader":
         return self
@@ -238,6 +240,22 @@ class BlockReader:
         except FileNotFoundError:
             raise self._damaged(name, "is missing") from None
 
+    def _are_taken_at_once(self, numbers: Numbers) -> bool:
+        return len(numbers) >= MANY_MAPPED_ROWS and isinstance(self._files, MappedFiles)
+
+    def _mapped_rows(self, name: str, start: int, size: int, last: int) -> NDArray[np.uint8]:
+        """A mapped file from `start` on, as rows of `size` bytes, up to the row `last`."""
+        assert isinstance(self._files, MappedFiles)
+        try:
+            memory = self._files.memory(self.span.store, name)
+        except FileNotFoundError:
+            raise self._damaged(name, "is missing") from None
+        if start < 0:
+            raise self._damaged(self.span.block.table, f"points outside {name}")
+        if start + (last + 1) * size > len(memory):
+            raise self._damaged(name, "is cut short")
+        return np.ndarray((last + 1, size), np.uint8, memory, start)
+
     def undecodable(self, field: int) -> CorruptCacheError:
         return self._damaged(self.span.block.fields[field], "holds a value of an impossible shape")
 
@@ -250,7 +268,15 @@ class BlockReader:
             yield low, table
 
     def rows(self, numbers: Numbers) -> Rows:
-        """Those with these sorted numbers, which may repeat. Their cursors are not shifted."""
+        """Those with these numbers, which may repeat. Their cursors are not shifted.
+
+        The numbers must be sorted, unless the files are mapped.
+        """
+        if self._are_taken_at_once(numbers):
+            numbers, block, size = np.asarray(numbers), self.span.block, self.columns.row_bytes
+            whole = self._mapped_rows(block.table, block.table_offset, size, int(numbers.max()))
+            table = whole.take(numbers, 0).view(np.int64)
+            return Rows(numbers, self._checked(table, numbers), is_run=False)
         count, low, high = len(numbers), int(numbers[0]), int(numbers[-1]) + 1
         if count >= _MANY_ROWS and high - low <= count * _SPARSEST_RUN:
             numbers = np.asarray(numbers)
@@ -299,9 +325,12 @@ class BlockReader:
         ranges = zip(starts.tolist(), (starts + entries[:, SIZE]).tolist(), strict=True)
         return self._checked_values(rows, field, [data[start:end] for start, end in ranges])
 
-    def read_into(self, rows: Rows, field: int, memory: memoryview, places: Numbers) -> None:
+    def read_into(self, rows: Rows, field: int, memory: memoryview, places: Places) -> None:
         """For a field of one size. `memory` has room for some values, and each row has a place."""
         size = self.columns.value_bytes[field]
+        if self._are_taken_at_once(rows.numbers):
+            self._take_into(rows, field, np.frombuffer(memory, np.uint8).reshape(-1, size), places)
+            return
         if rows.is_run and size <= _SMALL_VALUE_BYTES:
             first = int(rows.table[0, self.columns.of[field].start + START])
             among = np.subtract(rows.numbers, rows.numbers[0])
@@ -313,6 +342,20 @@ class BlockReader:
         fill, entries = self.open(self.span.block.fields[field]), self._entries(rows, field)
         for number, entry, at in zip(rows.numbers, entries, map(int, places), strict=False):
             self._read_value(fill, field, number, entry, memory[at * size : (at + 1) * size])
+
+    def _take_into(self, rows: Rows, field: int, room: NDArray[np.uint8], places: Places) -> None:
+        """One call copies all the values, during which other threads may run."""
+        numbers, size = np.asarray(rows.numbers), room.shape[1]
+        start = int(rows.table[0, self.columns.of[field].start + START]) - int(numbers[0]) * size
+        whole = self._mapped_rows(self.span.block.fields[field], start, size, int(numbers.max()))
+        if isinstance(places, range):
+            # In its default mode, `take` would copy them twice.
+            values = whole.take(numbers, 0, room[places.start : places.stop], "clip")
+        else:
+            values = room[places] = whole.take(numbers, 0)
+        is_small = size <= _SMALL_VALUE_BYTES
+        each = values.view(f"V{size}").ravel().tolist() if is_small else list(values)
+        self._checked_values(rows, field, each)
 
     def _one_by_one(self, rows: Rows, field: int) -> Iterator[memoryview]:
         fill = self.open(self.span.block.fields[field])

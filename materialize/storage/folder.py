@@ -25,6 +25,8 @@ LOCK = "materialize.lock"
 DAMAGE_NOTE = "materialize.damaged"
 # Says that the folder is a copy that `load(local=)` keeps, and may replace.
 COPY_NOTE = "materialize.copy"
+# A folder with the pieces that `load(local=, local_limit=)` keeps. It is no part of any cache.
+MIRROR = "materialize.pieces"
 # The starts of the names of a kept manifest, and of the holds on one (see storage.kept).
 KEPT, TAG, UNTIL = "materialize.snapshot-", "materialize.tag-", "materialize.until-"
 DRAFT, STATUS = "draft.json", "status.json"
@@ -33,7 +35,7 @@ NOTES, EARLIER_DRAFT = ".notes", ".draft"
 
 _LEFTOVER = re.compile(rf"{SHARD_FILE}|{TEMPORARY}[0-9a-f]{{32}}(\.[\w-]+)?")
 _KEEPING = re.compile(rf"({KEPT}|{UNTIL})[0-9a-f]{{16}}|{TAG}[0-9a-f]{{32}}")
-_HARMLESS = {".DS_Store", "Thumbs.db", "desktop.ini", "lost+found", ".gitignore", ".gitkeep"}
+HARMLESS = {".DS_Store", "Thumbs.db", "desktop.ini", "lost+found", ".gitignore", ".gitkeep"}
 
 
 def is_leftover(name: str) -> bool:
@@ -60,7 +62,7 @@ def names_with(start: str, store: Store) -> set[str]:
 
 def refuse_foreign(store: Store) -> None:
     names = store.sizes().keys()
-    foreign = sorted(name for name in names - _HARMLESS if not is_ours(name))
+    foreign = sorted(name for name in names - HARMLESS if not is_ours(name))
     if foreign and not names & {MANIFEST, JOURNAL}:
         raise UsageError(
             f"{store.url} holds files that are not a cache's, such as {foreign[0]!r}. "

@@ -1,0 +1,277 @@
+"""`Cache.loader`: batches for PyTorch, JAX and NumPy, and the state that resumes them."""
+
+import contextlib
+import functools
+import inspect
+import itertools
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import joblib
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from materialize.cache.added import AllFields
+from materialize.cache.feeding import Feed, Task, is_far
+from materialize.errors import StaleCacheError, UsageError
+from materialize.limits import whole_number
+from materialize.reading.fields import ServedFields, as_str
+from materialize.reading.frameworks import FRAMEWORKS, NumPyArrays, mapped, own_shard
+from materialize.reading.keras_input import KerasInput
+from materialize.reading.padding import weighed_arrays
+from materialize.reading.pieces import Grid
+from materialize.reading.transforms import Transform, Transformer
+from materialize.sampling.indices import Weights, weights_of_each
+from materialize.sampling.numpy_order import Order
+from materialize.sampling.options import AGREED_SEED, Epochs, ReadOptions, read_options
+from materialize.storage.block import Count
+from materialize.storage.files import round_up
+
+_MOST_DEFAULT_THREADS = 8
+# The order is worked out for about this many samples at a time.
+_ORDERED_ROWS = 1 << 15
+
+
+def loader_options(batch_size: int | None, options: dict[str, Any]) -> ReadOptions:
+    known = [name for name in inspect.signature(read_options).parameters if name != "in_memory"]
+    for name in options.keys() - known:
+        raise UsageError(f"A loader has no option {name!r}. It takes threads=, and {known[1:]}.")
+    return read_options(batch_size=batch_size, **options)
+
+
+class _State(msgspec.Struct, frozen=True):
+    snapshot: str
+    order: str
+    global_batch: Count
+    seed: Count
+    # The next batch, and its epoch.
+    epoch: Count
+    batch: Count
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """What this host serves."""
+
+    epochs: Epochs
+    order: Order
+    seed: int
+
+    @property
+    def global_batch(self) -> int:
+        return self.epochs.options.element_size * self.epochs.options.hosts
+
+    def tasks(self, start: int, stop: int | None, batches: int) -> Iterator[Task]:
+        """For the steps from `start` up to `stop`, which count on through the epochs."""
+        size, elements = self.epochs.options.element_size, self.epochs.elements
+        task_rows = batches * size
+        ordered_rows = round_up(_ORDERED_ROWS, task_rows)
+        for epoch in itertools.count(start // elements):
+            if stop is not None and epoch * elements >= stop:
+                return
+            samples_at = self.order.of_epoch(self.seed, epoch)
+            skipped = max(start - epoch * elements, 0) * size
+            for low in range(skipped, self.epochs.rows, ordered_rows):
+                places = self.order.places(
+                    np.arange(low, min(low + ordered_rows, self.epochs.rows))
+                )
+                indices = samples_at(places)
+                for at in range(0, len(places), task_rows):
+                    rows = slice(at, at + task_rows)
+                    yield Task(epoch, (low + at) // size, places[rows], indices[rows])
+
+
+class Loader(KerasInput):
+    """An iterable of batches. Each iteration goes on to new epochs, with new orders.
+
+    This process's place among the others is looked up at each use, since a trainer may start them
+    only after it is given the loader.
+    """
+
+    def __init__(
+        self,
+        fields: AllFields,
+        options: ReadOptions,
+        balanced: Weights | None,
+        to: str,
+        device: Any,
+        transform: Transform | None,
+        threads: int | None,
+    ) -> None:
+        if not isinstance(to, str) or to not in FRAMEWORKS:
+            raise UsageError(f"to must be one of {list(FRAMEWORKS)}, got {to!r}.")
+        if transform is not None and not callable(transform):
+            raise UsageError(f"transform must be a function of (sample, rng), got {transform!r}.")
+        if threads is None:
+            threads = min(joblib.cpu_count(), _MOST_DEFAULT_THREADS)
+        self._threads = whole_number("threads", threads, 0, 1024)
+        self._fields, self._to, self._device = fields, to, device
+        self._weights = weights_of_each(fields.view.count, options.weights, balanced)
+        self._options = replace(options, shuffle=options.shuffle or self._weights is not None)
+        self._transformer = Transformer(transform, fields.schema, options) if transform else None
+        self._served = (
+            self._transformer.fields if self._transformer else ServedFields(fields.schema, options)
+        )
+        Epochs(options, fields.view.count)
+        framework = FRAMEWORKS[to](device)
+        # One that was given or resumed, and one for a process that turns out to be alone.
+        self._seed = options.shuffle_seed
+        is_random = self._options.shuffle or transform
+        self._own_seed = framework.drawn_seed() if is_random and self._seed is None else 0
+        # The epoch and the number of the next batch, and whether an iteration has come that far.
+        self._next, self._has_begun = (0, 0), False
+        self._resumed: _State | None = None
+
+    def _epochs(self) -> Epochs:
+        options = replace(self._options, shard=self._options.shard or own_shard(self._to))
+        return Epochs(options, self._fields.view.count)
+
+    def _plan(self) -> _Plan:
+        epochs, view = self._epochs(), self._fields.view
+        is_in_blocks = self._options.in_blocks or is_far(view)
+        stretches = Grid(view.spans()).stretches if is_in_blocks else None
+        # Hosts that drew their own orders would overlap, and their global seeds may differ too.
+        default = AGREED_SEED if epochs.options.hosts > 1 else self._own_seed
+        order = Order(epochs, self._weights, view.selected, stretches)
+        return _Plan(epochs, order, default if self._seed is None else self._seed)
+
+    def __len__(self) -> int:
+        length = self._epochs().length
+        if length is None:
+            raise UsageError("A loader with epochs=None is endless, so it has no len().")
+        return length
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __repr__(self) -> str:
+        return f"<Loader of {self._fields.view.count:,} samples, as {self._to} batches>"
+
+    def __iter__(self) -> Generator[Any, None, None]:
+        plan = self._plan()
+        start, stop = self._steps(plan)
+        self._resumed, self._has_begun = None, True
+        self._next = divmod(start, plan.epochs.elements)
+        framework = FRAMEWORKS[self._to](self._device)
+        finish = functools.partial(self._finished, plan, framework)
+        with contextlib.closing(self._batches(plan, start, stop, finish)) as batches:
+            for step, batch in enumerate(batches, start + 1):
+                self._next = divmod(step, plan.epochs.elements)
+                yield framework.received(batch)
+
+    def _steps(self, plan: _Plan) -> tuple[int, int | None]:
+        """Where the next iteration starts and stops. Steps count on through the epochs."""
+        if self._resumed:
+            self._check_fits(self._resumed, plan)
+        (epoch, batch), elements = self._next, plan.epochs.elements
+        # With more hosts, a last batch of very few samples is left out.
+        step = epoch * elements + min(batch, elements)
+        is_endless, length = self._options.epochs is None, (self._options.epochs or 1) * elements
+        if self._has_begun:
+            step = round_up(step, length)
+        first = 0 if is_endless and not self._has_begun else step - step % length
+        start = step + self._options.start if step == first else step
+        return start, None if is_endless else first + length
+
+    def _batches(
+        self, plan: _Plan, start: int, stop: int | None, finish: Any
+    ) -> Generator[Any, None, None]:
+        numbers = [served.index for served in self._served.served]
+        feed = Feed(self._fields, numbers, self._options, self._threads)
+        # A transform may take any time, so threads share its work in the smallest parts.
+        tasks = plan.tasks(start, stop, 1 if self._transformer else feed.task_batches)
+        return feed.batches(tasks, finish)
+
+    def _transformed(
+        self, plan: _Plan, task: Task, stacked: list[NDArray[Any]]
+    ) -> tuple[ServedFields, list[NDArray[Any]]]:
+        columns = list(map(as_str, (served.field for served in self._served.served), stacked))
+        if not self._transformer:
+            return self._served, columns
+        indices = task.indices.tolist()
+        # A sample that is drawn twice should not be augmented alike.
+        draws = [0] * len(indices) if self._weights is None else task.places.tolist()
+        seeds = ([plan.seed, task.epoch, *pair] for pair in zip(indices, draws, strict=True))
+        return self._transformer.batch(columns, indices, seeds)
+
+    def _finished(
+        self, plan: _Plan, framework: NumPyArrays, task: Task, stacked: list[NDArray[Any]]
+    ) -> Any:
+        served, columns = self._transformed(plan, task, stacked)
+        batch, size = served.numpy_batch(columns), self._options.batch_size
+        if size is None:
+            batch = mapped(lambda values: values[0], batch)
+        elif self._options.pad_batches:
+            own_places = task.first_batch * size + np.arange(size)
+            batch = weighed_arrays(batch, is_real=own_places < plan.epochs.share)
+        return framework.sent(batch)
+
+    def _examples(self) -> list[Any]:
+        """The first batches, and each again as it would be if its lengths were others."""
+        plan = self._plan()
+
+        def examples(task: Task, stacked: list[NDArray[Any]]) -> list[Any]:
+            served, columns = self._transformed(plan, task, stacked)
+            longer = [
+                _longer(one.padding.shape, values) if one.padding else values[:1]
+                for one, values in zip(served.served, columns, strict=True)
+            ]
+            pair = served.numpy_batch(columns), served.numpy_batch(longer)
+            if self._options.pad_batches:
+                reals = np.ones(len(task.indices), bool), np.ones(1, bool)
+                return list(map(weighed_arrays, pair, reals))
+            return list(pair)
+
+        with contextlib.closing(self._batches(plan, 0, None, examples)) as pairs:
+            return [*next(pairs), *next(pairs)]
+
+    def state_dict(self) -> dict[str, Any]:
+        """A small JSON value that tells the next batch. It is the same on every host."""
+        plan = self._plan()
+        state = _State(
+            self._fields.snapshot, plan.order.name, plan.global_batch, plan.seed, *self._next
+        )
+        return msgspec.structs.asdict(state)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """The next iteration goes on from there, on any hosts that have the same global batch."""
+        try:
+            resumed = msgspec.convert(state, _State)
+        except msgspec.ValidationError as error:
+            raise UsageError(f"This is not what a loader's state_dict() gave: {error}.") from None
+        if resumed.snapshot != self._fields.snapshot:
+            raise StaleCacheError(
+                f"The state is of snapshot {resumed.snapshot}, and these samples are "
+                f"{self._fields.snapshot}. Open those samples, with load(path, at=) if they were "
+                "tagged, and make the same view of them. Or start without the state."
+            )
+        self._check_fits(resumed, self._plan())
+        self._resumed, self._seed = resumed, resumed.seed
+        self._next, self._has_begun = (resumed.epoch, resumed.batch), False
+
+    def _check_fits(self, state: _State, plan: _Plan) -> None:
+        """Between two epochs, anything may change."""
+        remedy = "Or resume from a state that was saved at the end of an epoch."
+        if state.batch and state.global_batch != plan.global_batch:
+            raise UsageError(
+                f"The state is of a global batch of {state.global_batch}, and batch_size times the "
+                f"number of hosts is now {plan.global_batch}. Make them equal, and load the state "
+                f"once all the processes have joined. {remedy}"
+            )
+        if state.batch and state.order != plan.order.name:
+            raise UsageError(
+                f"The state is of the order {state.order!r}, and this is {plan.order.name!r}, so "
+                "samples would be lost. Pass the same shuffle=, weights= and balance=. An order in "
+                f"blocks, as from a bucket, also needs the same files. {remedy}"
+            )
+
+
+def _longer(shape: tuple[int | None, ...], values: NDArray[Any]) -> NDArray[Any]:
+    """One value that is longer than any of these, wherever padding allows."""
+    longest = np.max([value.shape for value in values], 0)
+    sizes = [
+        size + 1 if fixed is None else fixed for size, fixed in zip(longest, shape, strict=True)
+    ]
+    return np.full((1, *sizes), "" if values[0].dtype == object else 0, values[0].dtype)
