@@ -10,6 +10,7 @@ from materialize.storage.files import checksum
 from materialize.storage.journal import write_chunk
 from materialize.storage.locks import Pin
 from materialize.storage.manifest import Manifest
+from materialize.storage.objects import ObjectStore
 from materialize.storage.packed import DamagedObjectError, PackedStore
 from materialize.storage.stores import Store
 from materialize.storage.table import AFTER
@@ -70,7 +71,8 @@ def evident_damage(store: Store, manifest: Manifest) -> dict[str, str]:
         names = map(store.listed.stored_name, manifest.files)
         return {name: "is missing" for name in names if name not in present}
     small = sum(file.size for file in manifest.files.values()) <= _SMALL_CACHE_BYTES
-    return (wrong_bytes if small else wrong_sizes)(store, manifest.shards)
+    is_cheap = small and not isinstance(store, ObjectStore)
+    return (wrong_bytes if is_cheap else wrong_sizes)(store, manifest.shards)
 
 
 def damage_error(store: Store, damage: dict[str, str]) -> CorruptCacheError:

@@ -64,7 +64,7 @@ class Bucket:
         self.reset()
         self.tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         self.tls.load_cert_chain(os.environ["CURL_CA_BUNDLE"])
-        server = _Server(("127.0.0.1", PORT), _Handler)
+        server = Server(("127.0.0.1", PORT), _Handler)
         server.bucket = self
         threading.Thread(target=server.serve_forever, daemon=True).start()
 
@@ -134,7 +134,7 @@ def serving():
         yield manager.Bucket()
 
 
-class _Server(http.server.ThreadingHTTPServer):
+class Server(http.server.ThreadingHTTPServer):
     request_queue_size = 256
 
     def server_bind(self):
