@@ -2,23 +2,23 @@
 
 import contextlib
 import functools
-import io
 import itertools
 import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import IO, Any, NamedTuple, TypeVar
 
 from materialize.errors import CacheNotFoundError, StaleCacheError
 from materialize.storage import clouds
+from materialize.storage.stores import in_threads, ranged_file
 
 _Result = TypeVar("_Result")
 
-# An upload holds a few parts in memory, and may have 10,000.
+# What one request moves. An upload holds a few parts in memory, and may have 10,000.
 PART_BYTES = 16 << 20
 _PARTS_AT_ONCE = 4
-_MOST_READ_AHEAD = 16 << 20
+_PIECE_BYTES = 256 << 10
 _REPEATS = 4
 _CUT_SHORT = "response body"
 # Google would serve a public object's old content for an hour.
@@ -92,7 +92,7 @@ class ObjectStore:
 
     def open(self, name: str) -> IO[bytes]:
         """A missing file shows only when it is read, since asking would take a request."""
-        return _ObjectFile(functools.partial(self._range, name))  # type: ignore[return-value]
+        return ranged_file(functools.partial(self._range, name))
 
     def read(self, name: str) -> bytes:
         return self._get(name, {})[0]
@@ -100,15 +100,40 @@ class ObjectStore:
     def read_range(self, name: str, start: int, stop: int) -> bytes:
         return self._range(name, start, stop)[0] if start < stop else b""
 
+    def copy_to(self, name: str, size: int, file: IO[bytes]) -> None:
+        """Downloads a file that should have this size. If it is longer, so is the copy.
+
+        Many ranges come at once, since a store limits each connection. Each is written as it
+        comes: fresh memory for a whole one would take as long as the download.
+        """
+        writing = threading.Lock()
+
+        def fetch(start: int, stop: int, to: clouds.Clients) -> OSError | None:
+            reply = to.reader.get(self._prefix + name, options={"range": (start, stop)})
+            for piece in reply.stream(_PIECE_BYTES):
+                try:
+                    with writing:
+                        file.seek(start)
+                        start += file.write(piece)
+                except OSError as error:
+                    # The disk's own error must not pass for the bucket's.
+                    return error
+            return None
+
+        def copy_range(edges: tuple[int, int]) -> None:
+            with _unless_past_the_end():
+                if error := self._ask(name, functools.partial(fetch, *edges)):
+                    raise error
+
+        edges = [0, *range(PART_BYTES, size, PART_BYTES), size + 1]
+        list(in_threads(copy_range, itertools.pairwise(edges)))
+
     def _range(self, name: str, start: int, stop: int) -> tuple[bytes, int]:
         """Also returns where the file ends, at the latest."""
-        try:
+        with _unless_past_the_end():
             data, facts = self._get(name, {"range": (int(start), int(stop))})
-        except _RequestError as error:
-            if error.status != _PAST_THE_END:
-                raise
-            return b"", start
-        return data, facts["size"]
+            return data, facts["size"]
+        return b"", start
 
     def _get(self, name: str, options: dict[str, Any]) -> tuple[bytes, dict[str, Any]]:
         def get(to: clouds.Clients) -> tuple[bytes, dict[str, Any]]:
@@ -232,46 +257,18 @@ class ObjectStore:
         return failure
 
 
+@contextlib.contextmanager
+def _unless_past_the_end() -> Iterator[None]:
+    try:
+        yield
+    except _RequestError as error:
+        if error.status != _PAST_THE_END:
+            raise
+
+
 def _part_of(content: IO[bytes]) -> bytes:
     pieces, lacking = [], PART_BYTES
     while lacking and (piece := content.read(lacking)):
         pieces.append(piece)
         lacking -= len(piece)
     return b"".join(pieces)
-
-
-class _ObjectFile(io.BufferedIOBase):
-    """Fetches only what a read asks for, and ever more while one read follows another."""
-
-    def __init__(self, fetch: Callable[[int, int], tuple[bytes, int]]) -> None:
-        self._fetch, self._position, self._end = fetch, 0, 1 << 62
-        self._start, self._held, self._ahead = 0, b"", 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        if whence == io.SEEK_END:
-            offset += self._fetch(0, 1)[1]
-        elif whence == io.SEEK_CUR:
-            offset += self._position
-        self._position, self._ahead = offset, 0
-        return offset
-
-    def tell(self) -> int:
-        return self._position
-
-    def read(self, size: int | None = -1) -> bytes:
-        start = self._position
-        stop = self._end if size is None or size < 0 else min(start + size, self._end)
-        if start >= stop:
-            return b""
-        if start < self._start or stop > self._start + len(self._held):
-            self._held, self._end = self._fetch(start, max(stop, start + self._ahead))
-            self._start, self._ahead = start, min(4 * len(self._held), _MOST_READ_AHEAD)
-        data = self._held[start - self._start : stop - self._start]
-        self._position += len(data)
-        return data

@@ -6,6 +6,7 @@ any store, and `places.py` opens the store that a path names.
 
 import collections
 import contextlib
+import io
 import os
 import re
 import shutil
@@ -13,10 +14,12 @@ import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import Future, wait
 from pathlib import Path
-from typing import IO, Any, Protocol, TypeVar
+from typing import IO, Any, Protocol, TypeVar, cast
 
 from materialize.errors import MaterializeError, UsageError
 from materialize.storage.files import COPY_BYTES, is_gone, replacing, temporary_name, unless_gone
+
+_MOST_READ_AHEAD = 16 << 20
 
 
 class Store(Protocol):
@@ -57,6 +60,48 @@ def range_of(store: Store, name: str, start: int, stop: int) -> bytes:
     with store.open(name) as file:
         file.seek(start)
         return file.read(max(0, stop - start))
+
+
+def ranged_file(fetch: Callable[[int, int], tuple[bytes, int]]) -> IO[bytes]:
+    """`fetch` gives the bytes of a range, and where the file ends at the latest."""
+    return cast("IO[bytes]", _RangedFile(fetch))
+
+
+class _RangedFile(io.BufferedIOBase):
+    """Fetches only what a read asks for, and ever more while one read follows another."""
+
+    def __init__(self, fetch: Callable[[int, int], tuple[bytes, int]]) -> None:
+        self._fetch, self._position, self._end = fetch, 0, 1 << 62
+        self._start, self._held, self._ahead = 0, b"", 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        if whence == io.SEEK_END:
+            offset += self._fetch(0, 1)[1]
+        elif whence == io.SEEK_CUR:
+            offset += self._position
+        self._position, self._ahead = offset, 0
+        return offset
+
+    def tell(self) -> int:
+        return self._position
+
+    def read(self, size: int | None = -1) -> bytes:
+        start = self._position
+        stop = self._end if size is None or size < 0 else min(start + size, self._end)
+        if start >= stop:
+            return b""
+        if start < self._start or stop > self._start + len(self._held):
+            self._held, self._end = self._fetch(start, max(stop, start + self._ahead))
+            self._start, self._ahead = start, min(4 * len(self._held), _MOST_READ_AHEAD)
+        data = self._held[start - self._start : stop - self._start]
+        self._position += len(data)
+        return data
 
 
 class LazySizes(Mapping[str, int]):
@@ -257,18 +302,14 @@ class FsspecStore:
         return FsspecStore, (self.url,)
 
     @contextlib.contextmanager
-    def _errors(self) -> Iterator[None]:
+    def _request(self) -> Iterator[None]:
         try:
-            yield
+            with contextlib.nullcontext() if self._files.async_impl else _one_at_a_time:
+                yield
         except (OSError, MaterializeError):
             raise
         except Exception as error:  # Each driver has its own, for credentials and connections.
             raise OSError(f"{self.url}: {error}") from error
-
-    @contextlib.contextmanager
-    def _request(self) -> Iterator[None]:
-        with self._errors(), contextlib.nullcontext() if self._files.async_impl else _one_at_a_time:
-            yield
 
     def sizes(self) -> dict[str, int]:
         with contextlib.suppress(FileNotFoundError), self._request():
@@ -277,18 +318,28 @@ class FsspecStore:
             return {name: size for name, size in sizes.items() if name}
         return {}
 
-    @contextlib.contextmanager
-    def open(self, name: str) -> Iterator[IO[bytes]]:
-        with self._errors(), self._files.open(f"{self._root}/{name}", "rb") as file:
-            yield file
+    def open(self, name: str) -> IO[bytes]:
+        path = f"{self._root}/{name}"
+        with self._request():
+            size = self._files.size(path)
+
+        def fetch(start: int, stop: int) -> tuple[bytes, int]:
+            if start >= size:
+                return b"", size
+            with self._request():
+                # Arrow's driver cannot seek if it is to start at 0.
+                data = self._files.cat_file(path, start=start or None, end=min(stop, size))
+            return bytes(data), size
+
+        return ranged_file(fetch)
 
     def read(self, name: str) -> bytes:
         with self._request():
             return bytes(self._files.cat_file(f"{self._root}/{name}"))
 
     def read_range(self, name: str, start: int, stop: int) -> bytes:
-        with self._request():
-            return bytes(self._files.cat_file(f"{self._root}/{name}", start, max(start, stop)))
+        # Some drivers refuse a range that starts past the end, so this needs the size too.
+        return range_of(self, name, start, stop)
 
     def subfolder(self, name: str) -> "FsspecStore":
         return FsspecStore(f"{self.url}/{name}")
@@ -297,7 +348,7 @@ class FsspecStore:
         files, path = self._files, f"{self._root}/{name}"
         # Closing a file commits what it has, even after an error, unless it is in a transaction.
         written = path if self._has_transactions else f"{self._root}/{temporary_name()}"
-        with self._errors(), _one_at_a_time:
+        with self._request(), _one_at_a_time:
             # A path from the root has real folders. In a bucket, this could make the bucket itself.
             if self._root.startswith("/"):
                 files.makedirs(self._root, exist_ok=True)

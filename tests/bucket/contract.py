@@ -35,6 +35,15 @@ def test_a_large_file_goes_in_parts_and_appears_only_if_all_came(store):
         assert file.read() == content[-3:]
 
 
+@pytest.mark.parametrize("size", [0, 5, PART_BYTES + 5])
+def test_a_copy_shows_if_a_file_is_not_as_long_as_it_should_be(store, size):
+    content = os.urandom(size)
+    store.put("a", io.BytesIO(content))
+    for expected in (size, size + 2 * PART_BYTES, max(size - 3, 0)):
+        store.copy_to("a", expected, file := io.BytesIO())
+        assert file.getvalue() == content[: expected + 1]
+
+
 def test_any_text_is_a_name(store):
     folder = store.subfolder("é 100%41+#?&*")
     folder.put("a b", io.BytesIO(b"1"))

@@ -40,6 +40,12 @@ def url(s3):
     return f"s3://bucket/{uuid.uuid4().hex}"
 
 
+def test_a_range_through_s3fs(s3, url):
+    s3.pipe(f"{url}/a", b"0123456789")
+    for start, stop in [(0, 10), (2, 5), (8, 20), (10, 12), (4, 4)]:
+        assert FsspecStore(url).read_range("a", start, stop) == b"0123456789"[start:stop]
+
+
 def test_up_and_down(tmp_path, make, url, format):
     make(tmp_path / "a", 4, format=format)
     assert copy(tmp_path / "a", url) == copy(url, tmp_path / "b") > 0
