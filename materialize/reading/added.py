@@ -17,6 +17,7 @@ from materialize.reading.fields import Added, ServedField, ServedFields
 from materialize.reading.mapped import MappedReader
 from materialize.reading.ranges import RangeReader
 from materialize.reading.rows import Fetcher, Raw, RowGroups
+from materialize.reading.streams import StreamReader
 from materialize.sampling.indices import Positions, checked_view
 from materialize.sampling.options import Epochs, read_options
 from materialize.sampling.order import Order
@@ -31,7 +32,7 @@ class AddedReader:
     def __init__(
         self,
         fields: ServedFields,
-        main: MappedReader | embedded.EmbeddedReader | RangeReader,
+        main: MappedReader | embedded.EmbeddedReader | RangeReader | StreamReader,
         own: ServedFields,
         added: Sequence[Added],
         epochs: Epochs,

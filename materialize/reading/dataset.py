@@ -22,9 +22,10 @@ from materialize.reading.elements import elements_of, single_samples, weigh_padd
 from materialize.reading.fields import Added, ServedFields
 from materialize.reading.hosts import Note, attach_note, choose_seed, guard_keras, iteration_seeds
 from materialize.reading.mapped import MappedReader
-from materialize.reading.ranges import NEEDS_A_LOCAL_COPY, RangeReader
+from materialize.reading.ranges import RangeReader, can_read_in_ranges
 from materialize.reading.rows import RowGroups, served_bytes, stored_bytes_of
 from materialize.reading.stages import fast_flat_map
+from materialize.reading.streams import StreamReader
 from materialize.sampling.indices import Positions, Weights, checked_view, checked_weights
 from materialize.sampling.options import Epochs, ReadOptions, start_within_a_step
 from materialize.sampling.order import Order
@@ -36,6 +37,8 @@ from materialize.storage.locks import Pin
 # glibc gives most buffers of this size fresh pages, and each of those faults.
 LARGE_BATCH_BYTES = 16 << 20
 _ALLOCATOR_SETTING = "TF_CPU_ALLOCATOR_USE_BFC"
+# How many times over an epoch may read a bucket: without a word, and at all.
+_QUIET_TIMES_READ, _MOST_TIMES_READ = 4, 100
 
 
 def element_spec(schema: Schema) -> Any:
@@ -70,7 +73,8 @@ def serve(
     own.added_bytes = sum(one.sample_bytes + 1 for one in added)
     reader = _reader(own, spans, view, weights, epochs)
     advise_on_allocator(options, fields)
-    _advise_on_start(epochs, in_stretches=options.in_blocks or isinstance(reader, RangeReader))
+    is_remote = isinstance(reader, RangeReader | StreamReader)
+    _advise_on_start(epochs, in_stretches=options.in_blocks or is_remote)
     mapped = reader.spans if isinstance(reader, MappedReader) else []
     if mapped and weights is None:
         _advise_on_shuffle(options, own, spans, count)
@@ -132,7 +136,7 @@ def _reader(
     view: Positions | None,
     weights: Weights | None,
     epochs: Epochs,
-) -> MappedReader | embedded.EmbeddedReader | RangeReader:
+) -> MappedReader | embedded.EmbeddedReader | RangeReader | StreamReader:
     # Of all the fields, so that the order is the same whichever of them are served.
     size = stored_bytes_of(fields.schema.fields, fields.schema, spans)
     if epochs.options.in_memory:
@@ -142,25 +146,45 @@ def _reader(
     remote = [span.store.url for span in spans if not span.store.is_local]
     if not remote:
         return MappedReader(fields, spans, view, _order(epochs, view, weights, size))
-    if weights is not None:
-        raise UsageError(
-            f"weights= and balance= draw single samples, and {remote[0]} can only be read in "
-            f"long ranges. {NEEDS_A_LOCAL_COPY}"
-        )
-    return RangeReader(fields, spans, view, epochs)
+    if weights is None and can_read_in_ranges(fields, spans, view, epochs.options.shuffle):
+        return RangeReader(fields, spans, view, epochs)
+    reader = StreamReader(fields, spans, view, weights, epochs)
+    _check_graph_bytes(reader.order.graph_bytes, epochs)
+    _check_times_read(reader.order.times_read, remote[0], has_weights=weights is not None)
+    return reader
 
 
 def _order(
     epochs: Epochs, view: Positions | None, weights: Weights | None, sample_bytes: int
 ) -> Order:
     order = Order(epochs, view, weights, sample_bytes)
-    if order.graph_bytes > embedded.GRAPH_BYTES:
+    _check_graph_bytes(order.graph_bytes, epochs)
+    return order
+
+
+def _check_graph_bytes(size: int, epochs: Epochs) -> None:
+    if size > embedded.GRAPH_BYTES:
         raise UsageError(
             f"The selection and weights of {epochs.count:,} samples take "
-            f"{humanfriendly.format_size(order.graph_bytes)} in the graph, past its limit of "
+            f"{humanfriendly.format_size(size)} in the graph, past its limit of "
             f"{humanfriendly.format_size(embedded.GRAPH_BYTES)}. Serve fewer samples at a time."
         )
-    return order
+
+
+def _check_times_read(times: float, url: str, has_weights: bool) -> None:
+    if times <= _QUIET_TIMES_READ:
+        return
+    cause = "to keep this view's order, which shuffle=True would not need"
+    if has_weights:
+        cause = "to keep the draws of its rarest samples apart"
+    message = (
+        f"Each epoch would read {url} {times:,.0f} times over, {cause}. Serve it from a copy on "
+        "this machine's disk, with load(url, local='folder'), or pass in_memory=True if it is "
+        "small."
+    )
+    if times > _MOST_TIMES_READ:
+        raise UsageError(message)
+    warn(message)
 
 
 _told: set[str] = set()

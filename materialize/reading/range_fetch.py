@@ -1,15 +1,26 @@
-"""Reads and checks neighbouring rows, from a block's own files or from a pack."""
+"""Reads and checks rows, from a block's own files or from a pack.
 
+Rows that are *picked* are their checked part of the table, and each field's values as strings.
+"""
+
+import resource
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import tensorflow as tf
 
 from materialize.reading.fields import ServedFields
 from materialize.reading.file_ops import read_range
-from materialize.reading.rows import Raw, checked_raw, checked_table, column, from_bytes
+from materialize.reading.rows import Raw, checked_raw, checked_table, column, from_bytes, require
 from materialize.reading.stages import fast_flat_map, fast_map
-from materialize.storage.stores import WHOLE_OBJECT_BUFFER
+from materialize.storage.block import REMEDY, Span
+from materialize.storage.packed import packing_of
+from materialize.storage.packs import Packing
 from materialize.storage.table import SIZE, START
+
+# TensorFlow's gs:// client zeroes and fills a block for any smaller read. A larger one goes
+# straight to the caller's buffer, of which only the part that the object fills is touched.
+_PAST_DEFAULT_BLOCK, _PAST_TPU_BLOCK = 65 << 20, 513 << 20
 
 
 class RowRange(NamedTuple):
@@ -34,47 +45,110 @@ class PackRange(NamedTuple):
     rows: tf.Tensor
 
 
+def packings_to_read(
+    fields: ServedFields, spans: list[Span], shuffles: bool
+) -> list[Packing | None]:
+    """For each span, or None to read it from whole files, where small fields are too."""
+    packings = [packing_of(span) for span in spans]
+    # A shuffled order follows the packs, and must not depend on which fields are served.
+    if shuffles:
+        return packings
+    for span, packing in zip(spans, packings, strict=True):
+        files = {span.block.fields[served.index] for served in fields.served}
+        if packing and files & packing.cut_files:
+            return packings
+    return [None] * len(spans)
+
+
 def fetch_ranges(fields: ServedFields, ranges: RowRange, at_once: int | None) -> tf.data.Dataset:
     """One element: the raw rows of these ranges, end to end. None reads on the caller's thread."""
     steps = _Steps(fields)
-    parts = tf.data.Dataset.from_tensor_slices(ranges)
-    for fetch in (steps.fetch_table, steps.fetch_values):
-        # Each fetch returns a dataset of one element (see read_range).
-        parts = fast_flat_map(fast_map(parts, fetch, at_once), lambda one: one)
-    return fast_map(parts, steps.check_values, at_once).rebatch(tf.reduce_sum(ranges.rows))
+    checked = fast_map(steps.fetched(ranges, at_once), steps.check_values, at_once)
+    return checked.rebatch(tf.reduce_sum(ranges.rows))
+
+
+def pick_from_files(fields: ServedFields, ranges: RowRange, picks: tf.Tensor) -> tf.data.Dataset:
+    """One element, for one range. `picks` count from its first row."""
+
+    def pick(urls_and_table: tuple[tf.Tensor, tf.Tensor], *fetched: tf.Tensor) -> Raw:
+        _, table = urls_and_table
+        picked, values = tf.gather(table, picks), []
+        for served, data in zip(fields.served, fetched, strict=True):
+            starts = column(picked, served, START) - column(table, served, START)[0]
+            values.append(tf.strings.substr(data, starts, column(picked, served, SIZE)))
+        return picked, *values
+
+    return fast_map(_Steps(fields).fetched(ranges, None), pick)
 
 
 def fetch_pack(fields: ServedFields, part: PackRange, order: tf.Tensor) -> tf.data.Dataset:
     """One element: this range's raw rows, in `order`. It takes one read, whatever the fields."""
-    field_count, row_bytes = len(fields.schema.fields), fields.columns.row_bytes
 
     def unpack(pack: tf.Tensor) -> Raw:
-        header_bytes = tf.constant(8 * field_count, tf.int64)
-        shifts = from_bytes(tf.strings.substr(pack, header_bytes * 0, header_bytes), "int64")
-        table_start = header_bytes + part.first_in_pack * row_bytes
-        data = tf.strings.substr(pack, table_start, part.rows * row_bytes)
-        table = tf.reshape(from_bytes(data, "int64"), (-1, fields.columns.width))
-        table = checked_table(table, part.salted_first_row + tf.range(part.rows), part.url)
-        table, raw = tf.gather(table, order), []
-        for served in fields.served:
-            stored, sizes = served.stored, column(table, served, SIZE)
-            starts = column(table, served, START) + shifts[served.index]
-            # After a damaged shift, the checksum names the pack. Substr's own error would print it.
-            starts = tf.maximum(tf.minimum(starts, part.size - sizes), 0)
-            values = tf.strings.substr(pack, starts, sizes)
-            if stored.row_bytes:
-                values = tf.reshape(from_bytes(values, stored.dtype), (-1, *stored.shape))
-            raw.append(checked_raw(served, values, table, part.url))
-        return tuple(raw)
+        in_pack, salted = part.first_in_pack + order, part.salted_first_row + order
+        table, *values = pick_from_pack(fields, pack, part.url, part.size, in_pack, salted)
+        return as_raw(fields, table, values, [part.url] * len(values))
 
-    whole = tf.data.FixedLengthRecordDataset(part.url, part.size, buffer_size=WHOLE_OBJECT_BUFFER)
+    return fast_map(whole_object(part.url, part.size), unpack)
+
+
+def whole_object(url: tf.Tensor, size: tf.Tensor) -> tf.data.Dataset:
+    # Under `ulimit -v`, even memory that is never touched counts.
+    is_limited = resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY
+    buffer = _PAST_DEFAULT_BLOCK if is_limited else _PAST_TPU_BLOCK
+    whole = tf.data.FixedLengthRecordDataset(url, size, buffer_size=buffer)
     # An empty object would pass for a file with no records.
-    return fast_map(whole.apply(tf.data.experimental.assert_cardinality(1)), unpack)
+    return whole.apply(tf.data.experimental.assert_cardinality(1))
+
+
+def pick_from_pack(
+    fields: ServedFields,
+    pack: tf.Tensor,
+    url: tf.Tensor,
+    size: tf.Tensor,
+    in_pack: tf.Tensor,
+    salted_rows: tf.Tensor,
+) -> Raw:
+    """`in_pack` counts from the pack's first row. The pack should have this `size`."""
+    field_count, width = len(fields.schema.fields), fields.columns.width
+    is_whole = tf.cast(tf.strings.length(pack), tf.int64) == size
+    with require(is_whole, url, f"is cut short. {REMEDY}"):
+        rows = tf.maximum(tf.reduce_max(in_pack), 0) + 1
+        head = tf.strings.substr(pack, rows * 0, 8 * (field_count + rows * width))
+    shifts, table = tf.split(from_bytes(head, "int64"), [field_count, -1])
+    table = checked_table(tf.gather(tf.reshape(table, (-1, width)), in_pack), salted_rows, url)
+    values = []
+    for served in fields.served:
+        sizes = column(table, served, SIZE)
+        starts = column(table, served, START) + shifts[served.index]
+        # After a damaged shift, the checksum names the pack. Substr's own error would print it.
+        starts = tf.maximum(tf.minimum(starts, size - sizes), 0)
+        values.append(tf.strings.substr(pack, starts, sizes))
+    return table, *values
+
+
+def as_raw(
+    fields: ServedFields, table: tf.Tensor, values: Sequence[tf.Tensor], urls: Sequence[tf.Tensor]
+) -> Raw:
+    """Checks the values of picked rows. `urls` says where each field's came from."""
+    raw = []
+    for served, stored, url in zip(fields.served, values, urls, strict=True):
+        if served.stored.row_bytes:
+            stored = tf.reshape(from_bytes(stored, served.stored.dtype), (-1, *served.stored.shape))
+        raw.append(checked_raw(served, stored, table, url))
+    return tuple(raw)
 
 
 class _Steps:
     def __init__(self, fields: ServedFields) -> None:
         self._fields = fields
+
+    def fetched(self, ranges: RowRange, at_once: int | None) -> tf.data.Dataset:
+        parts = tf.data.Dataset.from_tensor_slices(ranges)
+        for fetch in (self.fetch_table, self.fetch_values):
+            # Each fetch returns a dataset of one element (see read_range).
+            parts = fast_flat_map(fast_map(parts, fetch, at_once), lambda one: one)
+        return parts
 
     def fetch_table(self, part: RowRange) -> tf.data.Dataset:
         row_bytes = self._fields.columns.row_bytes

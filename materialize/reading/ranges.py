@@ -1,4 +1,4 @@
-"""Fetches rows that cannot be mapped, such as those in a bucket, in large sequential ranges."""
+"""Fetches rows that cannot be mapped in large ranges: from whole files, or the packs of 0.2."""
 
 import functools
 from collections.abc import Callable
@@ -8,28 +8,30 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.data.util import structure
 
-from materialize.errors import UsageError
 from materialize.reading.fields import ServedFields
-from materialize.reading.range_fetch import PackRange, RowRange, fetch_pack, fetch_ranges
+from materialize.reading.range_fetch import (
+    PackRange,
+    RowRange,
+    fetch_pack,
+    fetch_ranges,
+    packings_to_read,
+)
 from materialize.reading.rows import RowGroups, reordered
 from materialize.reading.stages import Traced, chain_epochs, fast_flat_map, fast_map
 from materialize.sampling.indices import Positions, as_runs, count_runs
 from materialize.sampling.options import Epochs
 from materialize.sampling.range_order import Cut, RangeOrder, Ranges, even_step
 from materialize.storage.block import Span, cut, sample_bytes
-from materialize.storage.packed import packing_of
 from materialize.storage.packs import PACKS, Packing
 
 RANGE_BYTES = 32 << 20
 # Without a batch size, rows are handed on in groups of this size.
 _GATHERED_BYTES = 1 << 20
+# Or of this many, if decoding may make them far larger.
+_DECODED_ROWS = 16
 # Each run of a view costs requests of its own, so there must be few runs, or long ones.
 _FEW_RUNS = 256
 _LONG_RUN_BYTES = 1 << 20
-NEEDS_A_LOCAL_COPY = (
-    "Serve it from a copy on this machine's disk, with load(url, local='folder'), or pass "
-    "in_memory=True if it is small."
-)
 
 # Ranges that are shuffled together. Packs of a `for_each` cache need one for each row of a batch.
 _MIXED_RANGES = 8
@@ -44,6 +46,26 @@ _MOST_PACKS_AT_ONCE = 24
 _Fetch = Callable[[Ranges, Callable[[Ranges], tf.Tensor]], tf.data.Dataset]
 
 
+def can_read_in_ranges(
+    fields: ServedFields, spans: list[Span], view: Positions | None, shuffles: bool
+) -> bool:
+    if any(one and one.bundles for one in packings_to_read(fields, spans, shuffles)):
+        return False
+    if view is None:
+        return True
+    run_count = count_runs(view)
+    run_bytes = len(view) * sample_bytes(spans) // run_count
+    return run_count <= _FEW_RUNS or run_bytes >= _LONG_RUN_BYTES
+
+
+def group_rows(fields: ServedFields, sample_size: int, epochs: Epochs) -> int:
+    """How many rows are handed on at a time."""
+    rows = _GATHERED_BYTES // (sample_size + fields.added_bytes) + 1
+    if any(served.field.codec for served in fields.served):
+        rows = min(rows, _DECODED_ROWS)
+    return epochs.options.batch_size or rows
+
+
 class RangeReader:
     def __init__(
         self, fields: ServedFields, spans: list[Span], view: Positions | None, epochs: Epochs
@@ -51,9 +73,7 @@ class RangeReader:
         self._epochs, self._has_added = epochs, bool(fields.added_bytes)
         size = sample_bytes(spans)
         spans = spans if view is None else _spans_of_view(spans, view)
-        self._rows_at_once = (
-            epochs.options.batch_size or _GATHERED_BYTES // (size + fields.added_bytes) + 1
-        )
+        self._rows_at_once = group_rows(fields, size, epochs)
         step = even_step(epochs.count, RANGE_BYTES // size)
         self._source = _RangeSource(fields, spans, step, bool(epochs.options.shuffle))
         self._firsts = np.cumsum([0, *(span.rows for span in spans)])
@@ -121,13 +141,6 @@ def _single_rows(*raw: Any) -> tf.data.Dataset:
 
 def _spans_of_view(spans: list[Span], view: Positions) -> list[Span]:
     """The view's runs of neighbouring samples, each as spans of its own."""
-    run_count = count_runs(view)
-    run_bytes = len(view) * sample_bytes(spans) // run_count
-    if run_count > _FEW_RUNS and run_bytes < _LONG_RUN_BYTES:
-        raise UsageError(
-            f"The {len(view):,} samples of this view lie in {run_count:,} separate places, and a "
-            f"remote cache would need requests for each. {NEEDS_A_LOCAL_COPY}"
-        )
     firsts = np.cumsum([0, *(span.rows for span in spans)])
     runs = as_runs(view)
     kept = []
@@ -145,10 +158,7 @@ class _RangeSource:
     def __init__(self, fields: ServedFields, spans: list[Span], step: int, shuffles: bool) -> None:
         """A range is one pack's rows, or at most `step` rows of a span that is in whole files."""
         self._fields = fields
-        packings = [packing_of(span) for span in spans]
-        # A shuffled order follows the packs, and must not depend on which fields are served.
-        if not shuffles and not any(_needs_packs(fields, span) for span in spans):
-            packings = [None] * len(spans)
+        packings = packings_to_read(fields, spans, shuffles)
         self.cuts = [_cut(span, one, step) for span, one in zip(spans, packings, strict=True)]
         self._by_input = any(packing and packing.by_input for packing in packings)
         self._is_packed = np.array([packing is not None for packing in packings])
@@ -193,7 +203,7 @@ class _RangeSource:
         elif self._is_packed.any():
             read = self._from_either
         parts = tf.data.Dataset.from_tensor_slices(ranges)
-        return _fetched_ahead(parts, lambda part: read(part, order_of(part)), at_once)
+        return side_by_side(parts, lambda part: read(part, order_of(part)), 1, ahead=at_once)
 
     def _from_either(self, part: Ranges, order: tf.Tensor) -> tf.data.Dataset:
         one = tf.data.Dataset.from_tensors((part, order))
@@ -227,23 +237,16 @@ class _RangeSource:
         return fast_map(rows, lambda *raw: reordered(raw, order))
 
 
-def _needs_packs(fields: ServedFields, span: Span) -> bool:
-    """Small fields are in whole files too, which are the cheaper to read."""
-    packing = packing_of(span)
-    files = {span.block.fields[served.index] for served in fields.served}
-    return bool(packing and files & packing.cut_files)
-
-
 def _cut(span: Span, packing: Packing | None, step: int) -> Cut:
     if packing is None:
         return Cut(span.rows, step)
     return Cut(span.rows, packing.rows_per_pack, before=span.low % packing.rows_per_pack)
 
 
-def _fetched_ahead(
-    parts: tf.data.Dataset, fetch: Callable[[Ranges], tf.data.Dataset], at_once: int
+def side_by_side(
+    parts: tf.data.Dataset, fetch: Callable[..., tf.data.Dataset], in_turns: int, ahead: int
 ) -> tf.data.Dataset:
-    """A `flat_map` that works ahead on threads of its own.
+    """An `interleave` of so many parts, which starts so many more, on threads of its own.
 
     Those of a parallel `map` are as few as the cores, and these mostly wait for the network.
     """
@@ -253,12 +256,12 @@ def _fetched_ahead(
         input_dataset=tf.data.experimental.to_variant(parts),
         other_arguments=traced.other_arguments,
         f=traced.function,
-        cycle_length=1,
+        cycle_length=in_turns,
         block_length=1,
         # With room for a second element, each fetch runs to its end and lets go of its buffer.
         buffer_output_elements=2,
-        prefetch_input_elements=at_once,
-        num_parallel_calls=1,
+        prefetch_input_elements=ahead,
+        num_parallel_calls=in_turns,
         deterministic="true",
         output_types=structure.get_flat_tensor_types(spec),
         output_shapes=structure.get_flat_tensor_shapes(spec),

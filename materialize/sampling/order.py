@@ -103,7 +103,7 @@ class Order:
         # How much its tables add to the graph.
         self.graph_bytes = 0
         self.stored_position: Lookup = tf.identity if view is None else self._view_lookup(view)
-        self._thresholds = None if weights is None else self._table(_thresholds(weights))
+        self._thresholds = None if weights is None else self._table(thresholds_of(weights))
 
     def in_view(self) -> "Order":
         """The same order, giving each sample's index in the view in place of its position."""
@@ -135,7 +135,7 @@ class Order:
 
     def _chooser(self, seed: tf.Tensor) -> Lookup:
         if self._thresholds is not None:
-            return lambda places: _draw(self._thresholds, seed, places)
+            return lambda places: draw(self._thresholds, seed, places)
         options, count = self.epochs.options, self.epochs.count
         if options.in_blocks:
             return BlockShuffle(count, self._sample_bytes, options.batch_size).permutation(seed)
@@ -158,7 +158,7 @@ class Order:
             return tf.constant(values)
 
 
-def _thresholds(weights: Weights) -> Weights:
+def thresholds_of(weights: Weights) -> Weights:
     """Cuts 0 to 1 into a part for each sample, as wide as its weight. Returns where each ends."""
     # Scaled first, so that the sum of huge weights stays finite.
     ends: Weights = np.cumsum(weights / weights.max())
@@ -166,7 +166,7 @@ def _thresholds(weights: Weights) -> Weights:
     return ends
 
 
-def _draw(thresholds: tf.Tensor, seed: tf.Tensor, places: tf.Tensor) -> tf.Tensor:
+def draw(thresholds: tf.Tensor, seed: tf.Tensor, places: tf.Tensor) -> tf.Tensor:
     """One weighted draw for each place. Its random number is a hash of the seed and the place."""
     seeds = tf.broadcast_to(seed, [tf.size(places), 2])
     hashes = tf.bitcast(tf.fingerprint(tf.concat([seeds, places[:, None]], 1)), tf.int64)

@@ -1,10 +1,10 @@
 """The packed layout, over any store: it shows a cache as the files that it was cut from."""
 
 import bisect
-import collections
 import contextlib
 import functools
 import io
+import itertools
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -15,21 +15,24 @@ from materialize.storage.block import Block, File, Span
 from materialize.storage.folder import is_leftover
 from materialize.storage.manifest import MANIFEST, Manifest
 from materialize.storage.packs import (
-    PACK_BYTES,
     PACK_FILE,
     PACKS,
     REST,
     Packing,
     PackList,
+    checked_pack,
     decode_pack_list,
     encode_with_packs,
-    flaw_in,
     values_in,
 )
 from materialize.storage.stores import LazySizes, LocalStore, Store, in_threads, range_of
 
+# Up to this size, a file is quickest to fetch whole.
+_SMALL_FILE_BYTES = 8 << 20
 # The fields of a sample share a pack, and a reader takes them in turn.
-_REMEMBERED_PACKS = 3
+_REMEMBERED_BYTES, _LEAST_REMEMBERED = 32 << 20, 3
+# A reader that goes through the packs in turn gets this share of those behind it fetched ahead.
+_AHEAD_SHARE = 0.2
 
 
 class DamagedObjectError(CorruptCacheError):
@@ -54,8 +57,8 @@ class PackedStore:
         # Files that were downloaded and found whole, which an upload need not read again.
         self.downloaded: dict[str, File] = {}
         self._listed: PackList | None = None
-        self._recent: collections.deque[tuple[str, bytes]]
-        self._recent = collections.deque(maxlen=_REMEMBERED_PACKS)
+        # By table and number, oldest first. Threads share it, so it is replaced and not changed.
+        self._recent: dict[tuple[str, int], bytes] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return PackedStore, (self.objects, self.manifest_file)
@@ -92,9 +95,8 @@ class PackedStore:
         if shard is None:
             return self.objects.open(name)
         size = shard.files[name].size
-        is_cut = packing is not None and name in packing.cut_files
-        # A small file is quickest to fetch whole, as a rest that has nothing cut out.
-        if not is_cut and size > PACK_BYTES:
+        # A small file counts as a rest that has nothing cut out.
+        if not self._is_cut(name) and size > _SMALL_FILE_BYTES:
             return self.objects.open(name)
         fetch_rest = functools.partial(self.fetch_rest, shard, packing, name)
         fetch_pack = functools.partial(self._recent_pack, shard, packing)
@@ -105,7 +107,12 @@ class PackedStore:
             return file.read()
 
     def read_range(self, name: str, start: int, stop: int) -> bytes:
-        return range_of(self, name, start, stop)
+        if self._is_cut(name):
+            return range_of(self, name, start, stop)
+        return self.objects.read_range(name, start, stop)
+
+    def _is_cut(self, file: str) -> bool:
+        return self.listed.stored_name(file) != file
 
     def subfolder(self, name: str) -> Store:
         return self.objects.subfolder(name)
@@ -124,26 +131,49 @@ class PackedStore:
         return rest
 
     def fetch_pack(self, shard: Block, packing: Packing, number: int) -> bytes:
-        name = packing.name(number)
+        return self.fetch_packs(shard, packing, [number])[0]
+
+    def fetch_packs(self, shard: Block, packing: Packing, numbers: Sequence[int]) -> list[bytes]:
+        """Checked packs, in one request. They must lie end to end in one object."""
+        places = packing.places[numbers].tolist()
+        (holder, start, _), stop = places[0], places[-1][-1]
+        name = packing.name(holder)
+        # Asking for a byte more shows if the object is too long.
+        is_last = numbers[-1] == packing.objects[holder][-1]
         try:
-            pack = self.packs.read(name)
+            stored = self.packs.read_range(name, start, stop + is_last)
+            edges = [low - start for _, low, _ in places] + [len(stored)]
+            return [
+                checked_pack(stored[low:high], packing, number, shard.salt)
+                for number, (low, high) in zip(numbers, itertools.pairwise(edges), strict=True)
+            ]
         except FileNotFoundError:
             raise self.damaged(f"{PACKS}/{name}", "is missing") from None
-        if flaw := flaw_in(pack, packing, number, shard.salt):
-            raise self.damaged(f"{PACKS}/{name}", flaw)
-        return pack
+        except ValueError as flaw:
+            raise self.damaged(f"{PACKS}/{name}", str(flaw)) from None
 
-    def _recent_pack(self, shard: Block, packing: Packing | None, number: int) -> bytes:
+    def _recent_pack(
+        self, shard: Block, packing: Packing | None, number: int, streak: int
+    ) -> bytes:
+        """`streak` is how many of the packs before it the reader has just been through."""
         assert packing
-        name = packing.name(number)
-        pack = dict(self._recent.copy()).get(name)
-        if pack is None:
-            pack = self.fetch_pack(shard, packing, number)
-            self._recent.append((name, pack))
-        return pack
+        recent = self._recent
+        if (shard.table, number) not in recent:
+            _, start, stop = packing.places[number].tolist()
+            room = max(_REMEMBERED_BYTES // (stop - start), _LEAST_REMEMBERED)
+            ahead = min(int(streak * _AHEAD_SHARE), room // 2)
+            numbers = range(number, min(number + 1 + ahead, packing.count))
+            packs = in_threads(functools.partial(self.fetch_pack, shard, packing), numbers)
+            fetched = {(shard.table, number): next(packs)}
+            # Damage ahead is for whoever reads that far to find.
+            with contextlib.suppress(DamagedObjectError):
+                for later, pack in enumerate(packs, number + 1):
+                    fetched[shard.table, later] = pack
+            recent = self._recent = dict([*recent.items()][len(fetched) - room :]) | fetched
+        return recent[shard.table, number]
 
     def forget_packs(self) -> None:
-        self._recent.clear()
+        self._recent = {}
 
     def damaged(self, name: str, what: str) -> DamagedObjectError:
         error = DamagedObjectError(
@@ -255,13 +285,15 @@ class _PackedFile(io.RawIOBase):
         name: str,
         size: int,
         fetch_rest: Callable[[], bytes],
-        fetch_pack: Callable[[int], bytes],
+        fetch_pack: Callable[[int, int], bytes],
     ) -> None:
         self._extents = _extents_of(packing, name, size)
         self._strips = packing.strips if packing else ()
         self._size, self._position = size, 0
         self._fetch_rest, self._fetch_pack = fetch_rest, fetch_pack
         self._edges_of_field: dict[int, list[int]] = {}
+        # The packs that it has last read in turn.
+        self._streak = range(0)
 
     def readable(self) -> bool:
         return True
@@ -298,7 +330,10 @@ class _PackedFile(io.RawIOBase):
         edges = self._edges_of_field[field]
         number = bisect.bisect_right(edges, self._position) - 1
         size = min(most, edges[number + 1] - self._position)
-        return values_in(self._fetch_pack(number), field, self._position, size)
+        goes_on = self._streak.start <= number <= self._streak.stop
+        self._streak = range(self._streak.start if goes_on else number, number + 1)
+        pack = self._fetch_pack(number, len(self._streak) - 1)
+        return values_in(pack, field, self._position, size)
 
     @functools.cached_property
     def _rest(self) -> memoryview:

@@ -1,12 +1,16 @@
-"""How a shard lies in a bucket: cut into packs, small objects that each hold some whole samples.
+"""How a shard lies in a bucket: cut into packs of neighbouring samples, and those into bundles.
 
-TensorFlow's client reads at least 64 MiB from any object that it opens, unless the object ends
-first. So only an object that is read whole wastes nothing. A pack is:
+A pack is what Python fetches, by range. It is:
 
     one int64 for each field: what to add to an offset in the field's file to find it here
     its rows of the table
     each field's values for those rows
     the CRC-32C of all that
+
+A bundle is what a graph fetches: a TFRecord file with a pack in each record. TensorFlow's client
+takes at least 64 MiB of each object that it opens, and on a TPU 512 MiB, so objects must be large
+and few. To mix well even so, a bundle has packs from all over its shard, in a scattered order.
+Release 0.2 made no bundles: each of its packs is an object.
 
 The large fields are cut out of the shard's own files, and what remains of such a file is stored
 as `NAME.rest`. The table and the small fields stay whole too, so that a column is cheap to read.
@@ -15,9 +19,10 @@ The entry `packs` of a bucket's manifest says how each shard is cut. It describe
 not the cache, so `Manifest` leaves it out, and no copy takes it along.
 """
 
+import functools
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import google_crc32c
 import msgspec
@@ -32,14 +37,25 @@ from materialize.storage.table import GUARD, SIZE, START, Columns, Table, guards
 
 # The folder that holds them.
 PACKS = "materialize.packs"
-PACK_FILE = r"shard-\d+-[0-9a-f]{12}-\d+-\d+"
+PACK_FILE = r"shard-\d+-[0-9a-f]{12}-\d+-\d+(-of-\d+)?"
 REST = ".rest"
-PACK_BYTES = 8 << 20
-# A batch has as many inputs as there are packs in memory, so a `for_each` cache has small ones.
-INPUT_PACK_BYTES = 2 << 20
+# A batch draws on as many inputs as there are packs in memory, so packs are small. Those of a small
+# shard are smaller still, so that each host has enough of them.
+PACK_BYTES = 1 << 20
+_LEAST_PACK_BYTES, _ENOUGH_PACKS = 64 << 10, 512
+# A set of bundles shares out one stretch of a shard, which is all of one of the default size.
+SET_BUNDLES = 8
+SET_BYTES = 2200 << 20
+LEAST_BUNDLE_BYTES = 16 << 20
 # Fields stay whole as long as they add up to no more than the table, or this share of the shard.
 _WHOLE_SHARE = 0.02
 _SHIFT_BYTES, _CRC_BYTES = 8, 4
+# What TFRecord puts before and after a record.
+_RECORD_HEAD, _RECORD_TAIL = 12, 4
+# The CRC-32C of any bytes that end with their own, as a pack does.
+_CRC_OF_CHECKED = 0x48674BC7
+# 2**64 over the golden ratio. In the order of their products with it, neighbours are far apart.
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 _Positive = Annotated[int, msgspec.Meta(ge=1, le=2**62)]
 
@@ -75,7 +91,42 @@ class Strip(msgspec.Struct, frozen=True):
         return [*itertools.accumulate(self.pack_sizes().tolist(), initial=self.start)]
 
 
-class Packing(msgspec.Struct, frozen=True):
+class Cutting(NamedTuple):
+    """Where a shard is cut: into packs of one size, or into as even ones as can be, in bundles."""
+
+    rows: int
+    rows_per_pack: int
+    packs: int
+    bundles: int
+
+    def row_edges(self) -> Table:
+        """Each pack's first row, and then the number of rows."""
+        numbers = np.arange(self.packs + 1)
+        if not self.bundles:
+            return np.minimum(numbers * self.rows_per_pack, self.rows)
+        # The first packs have a row more. So the bundles of a set differ by one row at most, and
+        # hosts can share them out whole.
+        each, longer = divmod(self.rows, self.packs)
+        return numbers * each + np.minimum(numbers, longer)
+
+    @property
+    def is_possible(self) -> bool:
+        if not self.bundles:
+            return self.rows_per_pack <= self.rows
+        has_whole_sets = self.bundles < SET_BUNDLES or self.bundles % SET_BUNDLES == 0
+        is_even = 0 < self.packs <= self.rows and self.packs % self.bundles == 0
+        return has_whole_sets and is_even and self.rows_per_pack == -(-self.rows // self.packs)
+
+
+def dealt(packs: int, bundles: int) -> list[Table]:
+    """The numbers of each bundle's packs, in the order in which they lie there."""
+    in_a_set = min(bundles, SET_BUNDLES)
+    sets = np.array_split(np.arange(packs), bundles // in_a_set)
+    hands = [numbers[first::in_a_set] for numbers in sets for first in range(in_a_set)]
+    return [hand[np.argsort(hand.astype(np.uint64) * _GOLDEN)] for hand in hands]
+
+
+class Packing(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
     """How one shard is cut."""
 
     table: FileName
@@ -85,15 +136,59 @@ class Packing(msgspec.Struct, frozen=True):
     # Whether neighbouring samples come from the same input.
     by_input: bool
     strips: tuple[Strip, ...]
+    # How many packs lie in how many bundles. Without bundles, each pack is an object.
+    packs: Count = 0
+    bundles: Count = 0
 
     @property
     def count(self) -> int:
-        return -(-self.rows // self.rows_per_pack)
+        return self.packs if self.bundles else -(-self.rows // self.rows_per_pack)
+
+    @property
+    def cutting(self) -> Cutting:
+        return Cutting(self.rows, self.rows_per_pack, self.count, self.bundles)
+
+    def row_edges(self) -> Table:
+        return self._row_edges
+
+    @functools.cached_property
+    def _row_edges(self) -> Table:
+        return self.cutting.row_edges()
+
+    @functools.cached_property
+    def objects(self) -> list[Table]:
+        """The numbers of each object's packs, in the order in which they lie there."""
+        if self.bundles:
+            return dealt(self.count, self.bundles)
+        return list(np.arange(self.count)[:, None])
+
+    @functools.cached_property
+    def places(self) -> Table:
+        """For each pack: its object's number, and where it starts and stops there."""
+        sizes = self.pack_sizes() + (_RECORD_HEAD + _RECORD_TAIL if self.bundles else 0)
+        places = np.empty((self.count, 3), np.int64)
+        for number, packs in enumerate(self.objects):
+            stops = sizes[packs].cumsum()
+            places[packs, 0] = number
+            places[packs, 1] = stops - sizes[packs]
+            places[packs, 2] = stops
+        return places
+
+    def as_stored(self, pack: bytes) -> bytes:
+        """In a bundle, that is a TFRecord record."""
+        if not self.bundles:
+            return pack
+        return b"".join([_record_head(len(pack)), pack, _masked(_CRC_OF_CHECKED)])
 
     @property
     def prefix(self) -> str:
-        """A pack's name is this and its number."""
-        return f"{self.table.removesuffix('.rows')}-{self.rows_per_pack}-"
+        """An object's name is this, its number, and the suffix."""
+        size = self.packs if self.bundles else self.rows_per_pack
+        return f"{self.table.removesuffix('.rows')}-{size}-"
+
+    @property
+    def suffix(self) -> str:
+        return f"-of-{self.bundles}" if self.bundles else ""
 
     @property
     def header_bytes(self) -> int:
@@ -116,17 +211,17 @@ class Packing(msgspec.Struct, frozen=True):
         return sum(self.strips[field].size for field in self.cut_fields(file))
 
     def name(self, number: int) -> str:
-        return f"{self.prefix}{number}"
+        """Of an object."""
+        return f"{self.prefix}{number}{self.suffix}"
 
     def names(self) -> list[str]:
-        return [self.name(number) for number in range(self.count)]
+        return [self.name(number) for number in range(self.bundles or self.count)]
 
     def stored_name(self, file: str) -> str:
         return file + REST if file in self.cut_files else file
 
     def pack_sizes(self) -> Table:
-        first_rows = np.arange(0, self.rows, self.rows_per_pack)
-        rows = np.minimum(self.rows - first_rows, self.rows_per_pack)
+        rows = np.diff(self.row_edges())
         values = sum(strip.pack_sizes() for strip in self.strips)
         sizes: Table = self.header_bytes + rows * self.table_row_bytes + values + _CRC_BYTES
         return sizes
@@ -139,7 +234,7 @@ class Packing(msgspec.Struct, frozen=True):
             raise ValueError(f"the packs of {self.table} are those of another shard")
         if self.count > MAX_PACKS_OF_SHARD:
             raise ValueError(f"{self.table} has more than {MAX_PACKS_OF_SHARD:,} packs")
-        if self.rows_per_pack > self.rows or any(one.count != self.count for one in self.strips):
+        if not self.cutting.is_possible or any(one.count != self.count for one in self.strips):
             raise ValueError(f"the packs of {self.table} contradict each other")
         for strip in self.strips:
             is_rising = strip.start >= 0 and all(size >= 0 for size, _ in strip.sizes)
@@ -151,26 +246,39 @@ class Packing(msgspec.Struct, frozen=True):
                 raise ValueError(f"two fields overlap in {file}")
 
 
-def rows_for_a_pack(shard: Block, table: Table, by_input: bool) -> int:
-    pack_bytes = INPUT_PACK_BYTES if by_input else PACK_BYTES
-    packs = -(-(shard.bytes + table.nbytes) // pack_bytes)
-    return -(-shard.rows // min(packs, MAX_PACKS_OF_SHARD))
+def new_cutting(shard: Block, table: Table) -> Cutting:
+    size = shard.bytes + table.nbytes
+    bundles = min(SET_BUNDLES * -(-size // SET_BYTES), max(shard.rows, SET_BUNDLES))
+    most_packs = min(shard.rows, MAX_PACKS_OF_SHARD)
+    bundles -= bundles % SET_BUNDLES
+    while bundles > 1 and (bundles > most_packs or size < bundles * LEAST_BUNDLE_BYTES):
+        bundles = min(bundles // 2, SET_BUNDLES)
+    wanted = max(size // PACK_BYTES, min(size // _LEAST_PACK_BYTES, _ENOUGH_PACKS))
+    packs = max(min(wanted, most_packs) // bundles, 1) * bundles
+    return Cutting(shard.rows, -(-shard.rows // packs), packs, bundles)
 
 
 def plan_packs(
-    shard: Block, columns: Columns, table: Table, rows_per_pack: int, by_input: bool
+    shard: Block, columns: Columns, table: Table, cutting: Cutting, by_input: bool
 ) -> Packing:
-    """Cuts a shard into packs that have the same number of rows."""
     starts, last_sizes = table[:, columns.every(START)], table[-1, columns.every(SIZE)]
-    edges = np.vstack([starts[::rows_per_pack], starts[-1] + last_sizes])
+    edges = np.vstack([starts[cutting.row_edges()[:-1]], starts[-1] + last_sizes])
     small = _small_fields(edges[-1] - edges[0], max(table.nbytes, shard.bytes * _WHOLE_SHARE))
     strips = []
     for field, file in enumerate(shard.fields):
         sizes = np.diff(edges[:, field]).tolist()
         runs = tuple((size, len([*same])) for size, same in itertools.groupby(sizes))
         strips.append(Strip(file, int(edges[0, field]), runs, is_cut_out=field not in small))
-    row_bytes = columns.row_bytes
-    return Packing(shard.table, shard.rows, rows_per_pack, row_bytes, by_input, tuple(strips))
+    return Packing(
+        table=shard.table,
+        rows=shard.rows,
+        rows_per_pack=cutting.rows_per_pack,
+        table_row_bytes=columns.row_bytes,
+        by_input=by_input,
+        strips=tuple(strips),
+        packs=cutting.packs if cutting.bundles else 0,
+        bundles=cutting.bundles,
+    )
 
 
 def _small_fields(sizes: Table, budget: float) -> list[int]:
@@ -188,22 +296,40 @@ def encode_pack(table: Table, starts: list[int], values: list[bytes]) -> bytes:
     return body + _crc(body)
 
 
-def flaw_in(pack: bytes, packing: Packing, number: int, salt: int) -> str | None:
-    """What is wrong with a pack that was fetched, if anything."""
-    size = packing.pack_sizes()[number]
-    if len(pack) != size:
-        return f"has {len(pack):,} bytes instead of {size:,}"
-    if _crc(pack[:-_CRC_BYTES]) != pack[-_CRC_BYTES:]:
-        return "fails its checksum"
+def checked_pack(stored: bytes, packing: Packing, number: int, salt: int) -> bytes:
+    """The pack, out of what was fetched for it. A `ValueError` says what is wrong with that."""
+    _, start, stop = packing.places[number].tolist()
+    if len(stored) != stop - start:
+        raise ValueError("is cut short" if len(stored) < stop - start else "is too long")
+    pack = stored[_RECORD_HEAD:-_RECORD_TAIL] if packing.bundles else stored
+    if google_crc32c.value(pack) != _CRC_OF_CHECKED or not _is_framed(stored, packing):
+        raise ValueError("fails its checksum")
     # Another pack would pass all that. A row's guard holds only in its own place.
     row = np.frombuffer(pack, np.int64, packing.table_row_bytes // 8, packing.header_bytes)
-    if row[GUARD] != guards(row[None], salt, number * packing.rows_per_pack)[0]:
-        return "holds other samples"
-    return None
+    if row[GUARD] != guards(row[None], salt, int(packing.row_edges()[number]))[0]:
+        raise ValueError("holds other samples")
+    return pack
+
+
+def _is_framed(stored: bytes, packing: Packing) -> bool:
+    if not packing.bundles:
+        return True
+    head = _record_head(len(stored) - _RECORD_HEAD - _RECORD_TAIL)
+    return stored.startswith(head) and stored.endswith(_masked(_CRC_OF_CHECKED))
+
+
+def _record_head(size: int) -> bytes:
+    length = size.to_bytes(8, "little")
+    return length + _masked(google_crc32c.value(length))
 
 
 def _crc(data: bytes) -> bytes:
     return int(google_crc32c.value(data)).to_bytes(_CRC_BYTES, "little")
+
+
+def _masked(crc: int) -> bytes:
+    """A checksum as TFRecord stores it."""
+    return (((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32).to_bytes(_CRC_BYTES, "little")
 
 
 def values_in(pack: bytes, field: int, start: int, size: int) -> memoryview:
@@ -212,8 +338,8 @@ def values_in(pack: bytes, field: int, start: int, size: int) -> memoryview:
     return memoryview(pack)[start + shift : start + shift + size]
 
 
-# A release that knows only format 1 would look for the whole files.
-_PACKED_VERSION = 2
+# A release that knows only format 1 would look for the whole files, and format 2 for the packs.
+_PACKED_VERSION, _BUNDLED_VERSION = 2, 3
 
 
 class _Entry(msgspec.Struct):
@@ -277,6 +403,8 @@ def encode_with_packs(
             f"The cache would pass the limit of {MAX_PACKS:,} packs. Build it as several caches, "
             "and read them as one with concat()."
         )
+    has_bundles = any(packing.bundles for packing in packings)
+    of_layout = _BUNDLED_VERSION if has_bundles else _PACKED_VERSION
+    version = max(manifest.version, least_version, of_layout)
     # Indented, the size of each pack would take four lines.
-    version = max(manifest.version, _PACKED_VERSION)
     return wrap(version, {**manifest.written_fields(), "packs": packings}, indent=False)

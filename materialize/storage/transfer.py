@@ -3,19 +3,22 @@
 A shard is cut into packs on its way to a bucket, and joined on its way back.
 """
 
+import bisect
 import contextlib
 import functools
 import io
+import itertools
 import tempfile
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
+import google_crc32c
 import numpy as np
 
 from materialize.errors import CorruptCacheError
 from materialize.storage.block import Block, File
-from materialize.storage.files import checksum, replacing
+from materialize.storage.files import checksum, flushing_meanwhile, replacing
 from materialize.storage.folder import (
     DAMAGE_NOTE,
     Folder,
@@ -24,15 +27,8 @@ from materialize.storage.folder import (
     refuse_foreign,
 )
 from materialize.storage.manifest import Manifest, read_manifest, readable_manifest
-from materialize.storage.packed import PackedStore, rest_of
-from materialize.storage.packs import (
-    PACK_BYTES,
-    Packing,
-    encode_pack,
-    plan_packs,
-    rows_for_a_pack,
-    values_in,
-)
+from materialize.storage.packed import Extent, PackedStore, rest_of
+from materialize.storage.packs import Packing, encode_pack, new_cutting, plan_packs, values_in
 from materialize.storage.places import empty, remove_if_empty, staging_folder
 from materialize.storage.publish import publish
 from materialize.storage.stores import LocalStore, Store, in_threads
@@ -41,6 +37,8 @@ from materialize.storage.verify import damage_error
 
 # Up to this size, a cache stays in whole files, which the first release can read too.
 _UNPACKED_BYTES = 16 << 20
+# What one request fetches. Many are under way at once, since a store limits each connection.
+_RANGE_BYTES = 8 << 20
 
 
 def transfer(
@@ -120,12 +118,8 @@ def _packed_and_whole(manifest: Manifest, target: PackedStore) -> tuple[list[Blo
 
 
 def _send_files(shard: Block, names: list[str], source: Store, target: Store) -> None:
-    if (
-        isinstance(source, PackedStore)
-        and source.packing(shard.table)
-        and isinstance(target, LocalStore)
-    ):
-        unpack(source, shard, names, target)
+    if isinstance(target, LocalStore) and not source.is_local:
+        download(source, shard, names, target)
         return
     with as_local_files(source, shard) as files:
         for name in names:
@@ -153,11 +147,22 @@ def _send(name: str, file: File, source: Store, target: Store) -> None:
 
 
 def _matches(store: Store, name: str, file: File) -> bool:
-    if isinstance(store, PackedStore) and file.size <= PACK_BYTES:
-        # No manifest there may list it yet, so the store cannot know that it is small.
-        return checksum(io.BytesIO(store.objects.read(name))) == file.crc32c
-    with store.open(name) as content:
-        return checksum(content) == file.crc32c
+    # No manifest there may list it yet.
+    objects = store.objects if isinstance(store, PackedStore) else store
+    with contextlib.closing(_ranges(objects, name, file.size)) as parts:
+        return functools.reduce(google_crc32c.extend, parts, 0) == file.crc32c
+
+
+def _ranges(store: Store, name: str, size: int) -> Generator[bytes, None, None]:
+    """A file that should have this size. If it is longer, so is what comes."""
+    ranges = _request_ranges(size)
+    each = map if store.is_local or len(ranges) == 1 else in_threads
+    yield from each(lambda one: store.read_range(name, *one), ranges)
+
+
+def _request_ranges(size: int) -> list[tuple[int, int]]:
+    """The last asks for a byte more, which shows if the file is too long."""
+    return [*itertools.pairwise([0, *range(_RANGE_BYTES, size, _RANGE_BYTES), size + 1])]
 
 
 @contextlib.contextmanager
@@ -185,10 +190,42 @@ def deliver(manifest: Manifest, folder: Folder, store: Store, *, is_copy: bool =
 
 
 class _Object(NamedTuple):
+    """What to upload. Its parts are made as they are needed, since it may be large."""
+
     store: Store
     name: str
-    content: bytes
     is_present: bool
+    sizes: Sequence[int]
+    part: Callable[[int], bytes]
+
+
+class _Content(io.RawIOBase):
+    """An object as a file."""
+
+    def __init__(self, one: _Object) -> None:
+        self._part = functools.lru_cache(1)(one.part)
+        self._edges = [*itertools.accumulate(one.sizes, initial=0)]
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._edges[-1]}
+        self._position = origins[whence] + offset
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        if self._position >= self._edges[-1]:
+            return 0
+        number = bisect.bisect_right(self._edges, self._position) - 1
+        data = memoryview(self._part(number))[self._position - self._edges[number] :][: len(buffer)]
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
 
 
 class PackUpload:
@@ -211,34 +248,41 @@ class PackUpload:
 
     def send(self, source: Store, shards: list[Block]) -> int:
         """Returns the bytes sent."""
-        objects = (one for shard in shards for one in self._objects(source, shard))
-        return sum(in_threads(_send_object, objects))
+        if source.is_local:
+            objects = (one for shard in shards for one in self._objects(source, shard))
+            return sum(in_threads(_send_object, objects))
+        sent = 0
+        for shard in shards:
+            with as_local_files(source, shard) as folder:
+                sent += self.send(folder, [shard])
+        return sent
 
     def _objects(self, source: Store, shard: Block) -> Iterator[_Object]:
-        with as_local_files(source, shard) as folder, contextlib.ExitStack() as stack:
-            files = {
-                name: stack.enter_context(_checked(folder, shard, name)) for name in shard.files
-            }
-            data = _read(files[shard.table], 0, shard.rows * self._columns.row_bytes)
-            table = np.frombuffer(data, np.int64).reshape(shard.rows, -1)
-            packing = self._packing(shard, table)
-            self._target.uploaded[shard.table] = packing
-            for name, pack in zip(packing.names(), _packs(packing, table, files), strict=True):
-                yield _Object(self._target.packs, name, pack, name in self._present_packs)
-            for file, content in files.items():
-                extents = rest_of(packing, file, shard.files[file].size)
-                rest = b"".join(_read(content, extent.start, extent.stop) for extent in extents)
-                name = packing.stored_name(file)
-                yield _Object(self._target.objects, name, rest, name in self._present_files)
+        for name in shard.files:
+            _check(source, shard, name)
+        data = source.read_range(shard.table, 0, shard.rows * self._columns.row_bytes)
+        table = np.frombuffer(data, np.int64).reshape(shard.rows, -1)
+        packing = self._target.uploaded[shard.table] = self._packing(shard, table)
+        make_pack = _pack_maker(source, packing, table)
+        for name, numbers in zip(packing.names(), packing.objects, strict=True):
+            sizes = np.diff(packing.places[numbers, 1:]).ravel().tolist()
+            part = functools.partial(make_pack, numbers)
+            yield _Object(self._target.packs, name, name in self._present_packs, sizes, part)
+        for file in shard.files:
+            extents = rest_of(packing, file, shard.files[file].size)
+            sizes = [extent.stop - extent.start for extent in extents]
+            name, part = (
+                packing.stored_name(file),
+                functools.partial(_extent, source, file, extents),
+            )
+            yield _Object(self._target.objects, name, name in self._present_files, sizes, part)
 
     def _packing(self, shard: Block, table: Table) -> Packing:
         """Where the values lie is never taken from the target, which this upload may be mending."""
         listed = self._target.packing(shard.table)
-        if listed and listed.rows == shard.rows:
-            rows_per_pack = listed.rows_per_pack
-        else:
-            rows_per_pack = rows_for_a_pack(shard, table, self._by_input)
-        packing = plan_packs(shard, self._columns, table, rows_per_pack, self._by_input)
+        is_listed = listed and listed.rows == shard.rows
+        cutting = listed.cutting if listed and is_listed else new_cutting(shard, table)
+        packing = plan_packs(shard, self._columns, table, cutting, self._by_input)
         try:
             packing.validate(shard, self._columns)
         except ValueError as error:
@@ -248,64 +292,93 @@ class PackUpload:
         return packing
 
 
-def _packs(packing: Packing, table: Table, files: dict[str, IO[bytes]]) -> Iterator[bytes]:
-    edges = [strip.edges() for strip in packing.strips]
-    for number in range(packing.count):
-        first_row = number * packing.rows_per_pack
-        starts = [of_field[number] for of_field in edges]
+def _pack_maker(source: Store, packing: Packing, table: Table) -> Callable[[Table, int], bytes]:
+    edges, row_edges = [strip.edges() for strip in packing.strips], packing.row_edges()
+
+    def make(numbers: Table, at: int) -> bytes:
+        number = int(numbers[at])
         values = [
-            _read(files[strip.file], of_field[number], of_field[number + 1])
+            source.read_range(strip.file, of_field[number], of_field[number + 1])
             for strip, of_field in zip(packing.strips, edges, strict=True)
         ]
-        yield encode_pack(table[first_row : first_row + packing.rows_per_pack], starts, values)
+        rows = table[row_edges[number] : row_edges[number + 1]]
+        return packing.as_stored(encode_pack(rows, [one[number] for one in edges], values))
+
+    return make
 
 
-def _read(file: IO[bytes], start: int, stop: int) -> bytes:
-    file.seek(start)
-    return file.read(stop - start)
+def _extent(source: Store, file: str, extents: list[Extent], at: int) -> bytes:
+    return source.read_range(file, extents[at].start, extents[at].stop)
 
 
-def _checked(
-    source: Store, shard: Block, name: str
-) -> contextlib.AbstractContextManager[IO[bytes]]:
+def _check(source: Store, shard: Block, name: str) -> None:
     """Packs get checksums of their own, which must not vouch for a damaged source."""
     try:
-        with source.open(name) as file:
-            if checksum(file) != shard.files[name].crc32c:
-                raise damage_error(source, {name: "fails its checksum"})
+        if not _matches(source, name, shard.files[name]):
+            raise damage_error(source, {name: "fails its checksum"})
     except FileNotFoundError:
         raise damage_error(source, {name: "is missing"}) from None
-    return source.open(name)
 
 
 def _send_object(one: _Object) -> int:
-    if one.is_present and one.store.read(one.name) == one.content:
+    if one.is_present and _has_arrived(one):
         return 0
-    one.store.put(one.name, io.BytesIO(one.content))
-    if one.store.read(one.name) != one.content:
+    one.store.put(one.name, io.BufferedReader(_Content(one)))
+    if not _has_arrived(one):
         one.store.remove(one.name)
         raise CorruptCacheError(f"{one.store.url}/{one.name} arrived damaged. Copy again.")
-    return len(one.content)
+    return sum(one.sizes)
+
+
+def _has_arrived(one: _Object) -> bool:
+    """One range at a time, since many objects are under way."""
+    content = io.BufferedReader(_Content(one))
+    return all(
+        one.store.read_range(one.name, start, stop) == content.read(stop - start)
+        for start, stop in _request_ranges(sum(one.sizes))
+    )
 
 
 @contextlib.contextmanager
 def as_local_files(source: Store, shard: Block) -> Iterator[Store]:
-    """A packed shard is joined in a temporary folder, so that each pack is fetched once."""
-    if not isinstance(source, PackedStore) or not source.packing(shard.table):
+    """A remote shard is put in a temporary folder, so that each byte is fetched once."""
+    if source.is_local:
         yield source
         return
     with tempfile.TemporaryDirectory() as name:
         folder = LocalStore(Path(name))
-        unpack(source, shard, shard.files, folder)
+        download(source, shard, shard.files, folder)
         yield folder
 
 
-def unpack(source: PackedStore, shard: Block, names: Collection[str], folder: LocalStore) -> None:
-    """Writes those files of a packed shard. Each is checked before it gets its name."""
-    packing = source.packing(shard.table)
-    assert packing
+def download(source: Store, shard: Block, names: Collection[str], folder: LocalStore) -> None:
+    """Writes those files of a shard. Each is checked before it gets its name."""
+    if isinstance(source, PackedStore) and (packing := source.packing(shard.table)):
+        _unpack(source, shard, packing, names, folder)
+        return
+    for name in names:
+        file, found = shard.files[name], 0
+        with (
+            replacing(folder.path / name) as written,
+            flushing_meanwhile([Path(written.name)]),
+            contextlib.closing(_ranges(source, name, file.size)) as parts,
+        ):
+            try:
+                for part in parts:
+                    written.write(part)
+                    found = google_crc32c.extend(found, part)
+            except FileNotFoundError:
+                raise damage_error(source, {name: "is missing"}) from None
+            if found != file.crc32c:
+                raise damage_error(source, {name: "fails its checksum"})
+
+
+def _unpack(
+    source: PackedStore, shard: Block, packing: Packing, names: Collection[str], folder: LocalStore
+) -> None:
     with contextlib.ExitStack() as stack:
         files = {name: stack.enter_context(replacing(folder.path / name)) for name in names}
+        stack.enter_context(flushing_meanwhile([Path(file.name) for file in files.values()]))
         for name, file in files.items():
             _write_rest(source, shard, packing, name, file)
         if packing.cut_files & files.keys():
@@ -335,9 +408,16 @@ def _write_strips(
         for field, strip in enumerate(packing.strips)
         if strip.is_cut_out and strip.file in files
     ]
-    fetch = functools.partial(source.fetch_pack, shard, packing)
-    with contextlib.closing(in_threads(fetch, range(packing.count))) as packs:
-        for number, pack in enumerate(packs):
+    at_once = max(_RANGE_BYTES // int(packing.pack_sizes().mean()), 1)
+    requests = [
+        numbers[first : first + at_once].tolist()
+        for numbers in packing.objects
+        for first in range(0, len(numbers), at_once)
+    ]
+    fetch = functools.partial(source.fetch_packs, shard, packing)
+    with contextlib.closing(in_threads(fetch, requests)) as fetched:
+        packs = itertools.chain.from_iterable(fetched)
+        for number, pack in zip(itertools.chain(*requests), packs, strict=True):
             for field, file, edges in wanted:
                 start, stop = edges[number : number + 2]
                 file.seek(start)

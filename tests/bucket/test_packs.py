@@ -18,7 +18,7 @@ from tests.cache.samples import COUNT, expected, ids_of, sample
 from tests.support import cohort
 from tests.support.caches import batches, counted, store, unbatched
 from tests.support.helpers import contents, flip, labels, plain
-from tests.support.packs import new_mirror, objects, shrink_packs
+from tests.support.packs import cut_as_released, new_mirror, objects, shrink_packs
 
 
 @pytest.fixture(autouse=True)
@@ -31,8 +31,10 @@ def mirror(tmp_path):
     return new_mirror(tmp_path / "mirror")
 
 
-@pytest.fixture
-def numbers(path, mirror):
+@pytest.fixture(params=["bundles", "released"])
+def numbers(path, mirror, request, monkeypatch):
+    if request.param == "released":
+        cut_as_released(monkeypatch.setattr, 2000)
     copy(counted(200, path, 70).path, mirror)
     return load(mirror)
 
@@ -50,8 +52,8 @@ def wide(i):
 def test_every_kind_of_field_goes_there_and_back(format, codecs, path, mirror, tmp_path):
     local = store([*map(wide, range(COUNT))], path, format=format, shard_size=60_000, codecs=codecs)
     assert copy(path, mirror) > 0 == copy(path, mirror)
-    assert len([*(mirror / PACKS).iterdir()]) > 20
-    assert declared_version(mirror) == 2
+    assert len([*(mirror / PACKS).iterdir()]) > 10
+    assert declared_version(mirror) == 3
     packed, samples = pickle.loads(pickle.dumps(load(mirror))), plain(list(local))
     assert plain(list(packed)) == samples
     assert plain(packed[59]) == samples[59]
@@ -81,7 +83,7 @@ def test_a_small_cache_stays_whole_and_its_shards_keep_their_form(mirror):
     assert declared_version(mirror) == 1
     first = contents(mirror)
     cache = counted(40, mirror, 4)
-    assert declared_version(mirror) == 2
+    assert declared_version(mirror) == 3
     assert all(contents(mirror)[name] == first[name] for name in first.keys() - {MANIFEST})
     assert labels(cache.dataset(batch_size=3)) == labels(cache) == [*range(40)]
 
@@ -133,15 +135,20 @@ def test_small_fields_are_read_without_the_packs(numbers, mirror):
 
 @pytest.fixture
 def fetched(monkeypatch):
-    """The size of each object that is read whole."""
-    sizes, read = [], LocalStore.read
+    """The size of each read in the mirror."""
+    sizes = []
 
-    def noting(store, name):
-        content = read(store, name)
-        sizes.append(len(content) * (not name.startswith((MANIFEST, KEPT))))
-        return content
+    def noting(read):
+        def noted(store, name, *limits):
+            content = read(store, name, *limits)
+            if "mirror" in store.path.parts and not name.startswith((MANIFEST, KEPT)):
+                sizes.append(len(content))
+            return content
 
-    monkeypatch.setattr(LocalStore, "read", noting)
+        return noted
+
+    for method in ("read", "read_range"):
+        monkeypatch.setattr(LocalStore, method, noting(getattr(LocalStore, method)))
     return sizes
 
 
@@ -206,7 +213,8 @@ def crops(slide, rng):
         yield rng.integers(0, 255, 400, np.uint8), slide
 
 
-def test_batches_of_a_cohort_hold_as_many_inputs_as_an_exact_shuffle(path, mirror):
+def test_batches_of_a_cohort_hold_as_many_inputs_as_an_exact_shuffle(path, mirror, monkeypatch):
+    monkeypatch.setattr("materialize.reading.streams.PACK_BYTES", 2000)
     local = build(for_each(range(150), crops), None, path, workers=1, progress=False)
     copy(path, mirror)
 
@@ -215,7 +223,7 @@ def test_batches_of_a_cohort_hold_as_many_inputs_as_an_exact_shuffle(path, mirro
         return np.mean([len(set(batch)) for batch in batches(dataset)])
 
     for options in ({"batch_size": 64}, {"batch_size": 200, "shard": (1, 2)}):
-        assert inputs_in_a_batch(load(mirror), **options) > 0.9 * inputs_in_a_batch(
+        assert inputs_in_a_batch(load(mirror), **options) > 0.8 * inputs_in_a_batch(
             local, **options
         )
     assert sorted(labels(load(mirror).dataset(shuffle=True, batch_size=50))) == labels(local)

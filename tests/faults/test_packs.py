@@ -21,7 +21,7 @@ from materialize.storage.packs import PACKS
 from tests.faults.forging import fields_in, forge, mutated
 from tests.faults.test_damage import DAMAGE
 from tests.support.helpers import plain
-from tests.support.packs import new_mirror, objects, shrink_packs
+from tests.support.packs import cut_as_released, new_mirror, objects, shrink_packs
 
 pytestmark = pytest.mark.filterwarnings("ignore::materialize.MaterializeWarning")
 
@@ -34,17 +34,32 @@ def make(path, n=12, **options):
     return build(indexed(sample), n, path, workers=1, shard_size=2500, progress=False, **options)
 
 
+@pytest.fixture(params=["bundles", "released"])
+def layout(request):
+    return request.param
+
+
+@pytest.fixture
+def format(layout):
+    return "tf" if layout == "bundles" else "hdf5"
+
+
+only_released = pytest.mark.parametrize("layout", ["released"])
+
+
 @pytest.fixture
 def whole(path, format):
     return plain(list(make(path, format=format)))
 
 
 @pytest.fixture
-def mirror(whole, path, tmp_path, monkeypatch):
-    """Two shards, of three packs each. Two of the three fields are cut out."""
-    shrink_packs(monkeypatch.setattr, 1200)
+def mirror(whole, layout, path, tmp_path, monkeypatch):
+    """Two shards, of three packs or two bundles each. Two of the three fields are cut out."""
+    shrink_packs(monkeypatch.setattr, 600)
+    if layout == "released":
+        cut_as_released(monkeypatch.setattr, 1200)
     copy(path, new_mirror(tmp_path / "mirror"))
-    assert len(objects(tmp_path / "mirror" / PACKS)) == 6
+    assert len(objects(tmp_path / "mirror" / PACKS)) == (6 if layout == "released" else 4)
     return tmp_path / "mirror"
 
 
@@ -76,6 +91,7 @@ def test_every_object_and_every_damage(path, mirror, whole, tmp_path):
         assert objects(mirror) == saved
 
 
+@only_released
 def test_two_packs_of_one_size_that_change_places_are_named(mirror):
     one, other = sorted((mirror / PACKS).iterdir())[:2]
     assert one.stat().st_size == other.stat().st_size
@@ -86,6 +102,7 @@ def test_two_packs_of_one_size_that_change_places_are_named(mirror):
         next(iter(load(mirror).dataset()))
 
 
+@only_released
 @pytest.mark.parametrize("shift", [1, -(2**62), 2**62])
 def test_a_forged_pack_with_a_valid_checksum_gives_no_sample(mirror, tmp_path, shift):
     pack = min((mirror / PACKS).iterdir())
@@ -187,6 +204,7 @@ FORGERIES = [
 ]
 
 
+@only_released
 def test_a_list_of_packs_that_cannot_be_true_is_refused_on_opening(mirror):
     file = mirror / MANIFEST
     saved = file.read_bytes()
@@ -199,6 +217,33 @@ def test_a_list_of_packs_that_cannot_be_true_is_refused_on_opening(mirror):
         file.write_bytes(saved)
 
 
+@pytest.mark.parametrize("layout", ["bundles"])
+def test_bundles_that_cannot_be_true_are_refused_on_opening(mirror):
+    file = mirror / MANIFEST
+    saved = file.read_bytes()
+    for forgery in ({"bundles": 3}, {"bundles": 2**60}, {"packs": 0}, {"rows_per_pack": 1}):
+        cache = fields_in(file)
+        packing(cache).update(forgery)
+        forge(file, cache)
+        with pytest.raises(CorruptCacheError, match=f"{MANIFEST} is damaged: .*contradict"):
+            load(mirror)
+        file.write_bytes(saved)
+
+
+@pytest.mark.parametrize("layout", ["bundles"])
+def test_a_bundle_that_ends_after_a_whole_pack_or_is_another_fails_the_epoch(mirror):
+    one, other = sorted((mirror / PACKS).iterdir())[:2]
+    content = one.read_bytes()
+    first_record = content[: 16 + int.from_bytes(content[:8], "little")]
+    for wrong in (first_record, b"", other.read_bytes()):
+        one.write_bytes(wrong)
+        with pytest.raises(tf.errors.OpError, match=one.name):
+            list(load(mirror).dataset(shuffle=True))
+        with pytest.raises(CorruptCacheError, match=one.name):
+            list(load(mirror))
+
+
+@only_released
 def test_the_largest_claims_that_open_fail_at_the_first_read(mirror, tmp_path):
     cache = fields_in(mirror / MANIFEST)
     claim(cache, MAX_SHARD_ROWS, MOST, pack_size=2**24)

@@ -9,7 +9,7 @@ import pytest
 from materialize import StaleCacheError, load, merge
 from tests.release import format_2, pins
 from tests.release import release_0_2 as release
-from tests.support.packs import objects
+from tests.support.packs import cut_as_released, objects
 
 PINNED = json.loads(pins.PINNED.read_text())
 SAMPLES = PINNED["samples of v2-files"]
@@ -25,7 +25,15 @@ def data(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="module")
 def caches(tmp_path_factory):
-    return release.caches_to_order(tmp_path_factory.mktemp("orders"))
+    upload = release.in_packs
+
+    def as_released(cache, path):
+        cut_as_released(patch.setattr, (2 if "cohort" in path.name else 8) << 20)
+        return upload(cache, path)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(release, "in_packs", as_released)
+        return release.caches_to_order(tmp_path_factory.mktemp("orders"))
 
 
 def stored(name, path):
