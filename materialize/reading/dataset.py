@@ -33,6 +33,7 @@ from materialize.schema.fields import Schema, grafted
 from materialize.storage.access import memory_bytes
 from materialize.storage.block import Span
 from materialize.storage.locks import Pin
+from materialize.storage.stores import tensorflow_reads
 
 # glibc gives most buffers of this size fresh pages, and each of those faults.
 LARGE_BATCH_BYTES = 16 << 20
@@ -146,6 +147,11 @@ def _reader(
     remote = [span.store.url for span in spans if not span.store.is_local]
     if not remote:
         return MappedReader(fields, spans, view, _order(epochs, view, weights, size))
+    if unreadable := [url for url in dict.fromkeys(remote) if not tensorflow_reads(url)]:
+        raise UsageError(
+            f"TensorFlow cannot read {unreadable[0]}. Copy it to this machine with "
+            "load(url, local='folder'), or use loader(), which needs no TensorFlow."
+        )
     if weights is None and can_read_in_ranges(fields, spans, view, epochs.options.shuffle):
         return RangeReader(fields, spans, view, epochs)
     reader = StreamReader(fields, spans, view, weights, epochs)

@@ -175,12 +175,6 @@ class Folder(LocalStore):
                 self.remove(name)
 
 
-def locked_if_local(store: Store) -> contextlib.AbstractContextManager[None]:
-    """Waits for the writers' lock, if the store has one."""
-    folder = as_folder(store)
-    return folder.locked(lambda: None) if folder else contextlib.nullcontext()
-
-
 def as_folder(store: Store) -> Folder | None:
     """None for a remote store, which has no lock, journal or pins."""
     return Folder(store.path) if isinstance(store, LocalStore) else None

@@ -23,7 +23,6 @@ from materialize.storage.folder import (
     DAMAGE_NOTE,
     Folder,
     as_folder,
-    locked_if_local,
     refuse_foreign,
 )
 from materialize.storage.manifest import Manifest, read_manifest, readable_manifest
@@ -33,6 +32,7 @@ from materialize.storage.places import empty, remove_if_empty, staging_folder
 from materialize.storage.publish import publish
 from materialize.storage.stores import LocalStore, Store, in_threads
 from materialize.storage.table import Columns, Table
+from materialize.storage.turns import planning_on, writers_lock
 from materialize.storage.verify import damage_error
 
 # Up to this size, a cache stays in whole files, which the first release can read too.
@@ -55,7 +55,7 @@ def transfer(
     damage was noted there. Many processes can then share one local copy.
     """
     refuse_foreign(target)
-    with locked_if_local(target):
+    with writers_lock(target):
         trusted = _listed_files(target) if trust_listed else {}
         sent = send_shards(manifest, source, target, trusted)
         publish(target, manifest, is_copy=is_copy)
@@ -177,7 +177,7 @@ def workspace(store: Store, while_waiting: Callable[[], None] = lambda: None) ->
         return
     refuse_foreign(store)
     staging = staging_folder(store)
-    with staging.locked(while_waiting):
+    with staging.locked(while_waiting), planning_on(store, while_waiting):
         yield staging
         empty(staging)
     remove_if_empty(staging)

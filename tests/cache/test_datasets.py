@@ -84,11 +84,12 @@ def test_released_caches_join_across_formats(tmp_path):
     assert plain(list(view.dataset().as_numpy_iterator())) == plain(list(view))
 
 
-def test_a_remote_view_is_served_or_names_the_remedy(other):
+def test_a_remote_view_is_served(other):
     remote = in_ram(other)
     assert ids_of(remote.select(range(2, 6)).dataset(fields=["id"])) == [102, 103, 104, 105]
-    with pytest.raises(UsageError, match="local="):
-        remote.dataset(balance="label")
+    drawn = ids_of(remote.dataset(balance="label", fields=["id"]))
+    assert len(drawn) == len(other)
+    assert set(drawn) <= set(other.column("id"))
 
 
 def test_a_dataset_can_be_made_while_a_function_is_traced(other):

@@ -66,10 +66,9 @@ def test_in_memory_counts_only_the_selected_samples(cache, monkeypatch):
         viewed(cache, "mapped", [7, 2] * 150)
 
 
-def test_a_scattered_view_of_a_remote_cache_names_the_remedy(cache, monkeypatch):
+def test_a_scattered_view_of_a_remote_cache_is_served(cache, monkeypatch):
     monkeypatch.setattr(ranges, "_FEW_RUNS", 4)
-    with pytest.raises(UsageError, match=r"10 samples .* 9 separate places.*local="):
-        viewed(cache, "ram", SCATTERED)
+    assert labels(viewed(cache, "ram", SCATTERED)) == list(SCATTERED)
 
 
 @pytest.mark.parametrize(

@@ -53,9 +53,10 @@ def test_hosts_and_start_take_their_part_of_one_series_of_draws(cache):
     assert part.tolist() == whole[:, 1::2].ravel().tolist()[4:]
 
 
-def test_a_remote_cache_names_the_remedy(cache):
-    with pytest.raises(UsageError, match="local="):
-        viewed(cache, "ram", weights=WEIGHTS)
+def test_a_remote_cache_draws_only_what_has_weight(cache):
+    weights = np.arange(len(WEIGHTS)) % 2
+    drawn = labels(viewed(cache, "ram", weights=weights, epochs=20, batch_size=8))
+    assert set(drawn) == set(np.flatnonzero(weights))
 
 
 @pytest.mark.parametrize(

@@ -126,7 +126,7 @@ def test_one_sample_fetches_one_pack_and_a_column_none(uploaded, bucket):
     assert cache.column(1).tolist() == ALL
     assert moved(bucket.take_requests(), "read") < 100_000
     assert cache[5][0][0] == 5
-    assert moved(bucket.take_requests(), "read") < 9_000_000
+    assert moved(bucket.take_requests(), "read") < 1_500_000
 
 
 def test_a_worker_without_python_reads_it(uploaded, bucket):
@@ -219,6 +219,6 @@ def test_a_local_copy_resumes_and_processes_that_share_it_fetch_once(bucket, url
 
 
 def test_a_pack_that_cannot_be_read_fails_the_epoch(uploaded, bucket):
-    bucket.configure(Fault("read", 403, times=1000, name=f"{PACKS}/.*-3$"))
+    bucket.configure(Fault("read", 403, times=1000, name=f"{PACKS}/.*-3-of-4$"))
     with pytest.raises(tf.errors.PermissionDeniedError):
         labels(load(uploaded).dataset(batch_size=64))
