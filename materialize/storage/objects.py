@@ -262,7 +262,9 @@ def _unless_past_the_end() -> Iterator[None]:
     try:
         yield
     except _RequestError as error:
-        if error.status != _PAST_THE_END:
+        # Azure's emulator answers with an empty range.
+        is_empty = re.search("Wanted range starting at|bytes 0--1/0", str(error))
+        if error.status != _PAST_THE_END and not is_empty:
             raise
 
 

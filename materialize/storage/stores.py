@@ -327,9 +327,12 @@ class FsspecStore:
             if start >= size:
                 return b"", size
             with self._request():
-                # Arrow's driver cannot seek if it is to start at 0.
-                data = self._files.cat_file(path, start=start or None, end=min(stop, size))
-            return bytes(data), size
+                if self._files.async_impl:
+                    return self._files.cat_file(path, start=start, end=min(stop, size)), size
+                # Arrow's cat_file fails on a range from 0.
+                with self._files.open(path, "rb") as file:
+                    file.seek(start)
+                    return file.read(min(stop, size) - start), size
 
         return ranged_file(fetch)
 
