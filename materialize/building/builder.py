@@ -1,6 +1,5 @@
 """Makes sure that a path holds what was asked for: makes a plan, and carries it out."""
 
-import contextlib
 import sys
 import threading
 from collections.abc import Callable
@@ -28,13 +27,13 @@ from materialize.errors import CorruptCacheError, MaterializeError, each_warning
 from materialize.storage.assembly import assembled, is_update, tidied
 from materialize.storage.files import NotWritableError
 from materialize.storage.folder import Folder, as_folder
-from materialize.storage.manifest import MANIFEST, Manifest, read_manifest
+from materialize.storage.manifest import Manifest, read_manifest
 from materialize.storage.objects import OvertakenError
 from materialize.storage.places import open_store
 from materialize.storage.publish import begin, publish, put_manifest, tidy
 from materialize.storage.records import ABSENT
+from materialize.storage.staging import Staging, deliver, workspace
 from materialize.storage.stores import Store
-from materialize.storage.transfer import deliver, send_shards, workspace
 from materialize.storage.turns import turn
 
 
@@ -104,12 +103,12 @@ def _restate(store: Store, old: Manifest, new: Manifest) -> None:
 def _build_in(
     folder: Folder, request: Request, store: Store, work: Work, stop: threading.Event
 ) -> Manifest:
-    plan = work if folder.url == store.url else _staged(request, store, work, folder)
-    if isinstance(plan, Work) and recode(request, folder, plan):
-        plan = plan_for(request, folder)
-    warn_if_reused(request, plan)
-    cache = plan.cache if isinstance(plan, Hit) else _build(request, folder, plan, stop)
-    deliver(cache, folder, store)
+    if folder.url == store.url:
+        cache = _made(request, folder, work, stop)
+    else:
+        staging = Staging(folder.path, store)
+        cache = _staged(request, staging, work, stop)
+        deliver(cache, staging, store)
     warn_if_record_is_full(cache)
     warn_of_absent_files(cache)
     warn_of_removed_bytes(store, work.finished, cache)
@@ -119,15 +118,28 @@ def _build_in(
     return cache
 
 
-def _staged(request: Request, store: Store, work: Work, staging: Folder) -> Hit | Work:
-    """A remote cache is extended in a local copy, where an earlier run may have left work too."""
-    if work.finished and MANIFEST not in staging.sizes():
-        for shard in work.finished.shards:
-            # What is damaged there is missing here, and is made again.
-            with contextlib.suppress(CorruptCacheError):
-                send_shards(work.finished.with_only(shard), store, staging)
-        publish(staging, work.finished)
-    return plan_for(request, staging)
+def _staged(request: Request, staging: Staging, work: Work, stop: threading.Event) -> Manifest:
+    """An earlier run may have left work there too, so the plan is made again."""
+    if work.finished:
+        staging.build_on(work.finished)
+        if not is_update(work.draft):
+            # It is checked, and may then be copied into a longer one.
+            staging.fetch(work.finished.shards[-1:])
+    try:
+        return _made(request, staging, plan_for(request, staging), stop)
+    except CorruptCacheError:
+        if not work.finished or not staging.remote_files():
+            raise
+    # Rows that had to be read where they lie are damaged.
+    staging.fetch_all()
+    return _made(request, staging, plan_for(request, staging), stop)
+
+
+def _made(request: Request, folder: Folder, plan: Hit | Work, stop: threading.Event) -> Manifest:
+    if isinstance(plan, Work) and recode(request, folder, plan):
+        plan = plan_for(request, folder)
+    warn_if_reused(request, plan)
+    return plan.cache if isinstance(plan, Hit) else _build(request, folder, plan, stop)
 
 
 @each_warning_once()

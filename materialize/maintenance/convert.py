@@ -18,8 +18,8 @@ from materialize.storage.places import PathLike, open_store, same_place
 from materialize.storage.publish import publish
 from materialize.storage.recoding import check_changes
 from materialize.storage.snapshots import Held, refuse_other_cache
+from materialize.storage.staging import deliver, workspace
 from materialize.storage.stores import Store
-from materialize.storage.transfer import deliver, workspace
 
 _REMEDY = "Convert into a new or empty folder."
 _NO_CODEC = "none"

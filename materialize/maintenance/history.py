@@ -22,8 +22,9 @@ from materialize.storage.manifest import Manifest, read_manifest
 from materialize.storage.publish import collect, publish, put_manifest
 from materialize.storage.records import InputId, LogEntry
 from materialize.storage.snapshots import Held, log_entry, succeeding
+from materialize.storage.staging import deliver, workspace
 from materialize.storage.stores import Store
-from materialize.storage.transfer import deliver, send_shards, workspace
+from materialize.storage.transfer import send_shards
 from materialize.storage.turns import writers_lock
 
 

@@ -26,9 +26,9 @@ from materialize.storage.publish import publish
 from materialize.storage.records import Inputs, Part, Record, conflicts
 from materialize.storage.segment import Segment
 from materialize.storage.snapshots import Held, descended_from, is_later, refuse_other_cache
+from materialize.storage.staging import deliver, workspace
 from materialize.storage.stores import Store
 from materialize.storage.table import cursor_of, item_at
-from materialize.storage.transfer import deliver, workspace
 
 _NAMED_PARTS = 20
 

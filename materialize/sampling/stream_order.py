@@ -151,8 +151,7 @@ class StreamOrder:
 
 def starts_run(*columns: Indices) -> NDArray[np.bool_]:
     """Whether each row differs from the one before it."""
-    differs: NDArray[np.bool_] = np.diff(columns, prepend=-1).any(0)
-    return differs
+    return np.asarray(np.diff(columns, prepend=-1).any(0))
 
 
 def _passes_for(weights: Weights) -> int:

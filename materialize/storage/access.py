@@ -39,16 +39,22 @@ class LocalFiles:
 
     def __init__(self) -> None:
         self._files: dict[str, io.FileIO] = {}
+        self._elsewhere = RemoteFiles()
 
     def open(self, store: Store, name: str) -> Fill:
         if name not in self._files:
-            self._files[name] = io.FileIO(f"{store.url}/{name}")
+            try:
+                self._files[name] = io.FileIO(f"{store.url}/{name}")
+            except FileNotFoundError:
+                # A staging folder shows files that lie in a bucket.
+                return self._elsewhere.open(store, name)
         descriptor = self._files[name].fileno()
         return lambda start, buffer: os.preadv(descriptor, [buffer], start) == len(buffer)
 
     def close(self) -> None:
         while self._files:
             self._files.popitem()[1].close()
+        self._elsewhere.close()
 
 
 class RemoteFiles:

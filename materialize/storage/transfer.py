@@ -21,18 +21,15 @@ from materialize.storage.block import Block, File
 from materialize.storage.files import checksum, flushing_meanwhile, replacing
 from materialize.storage.folder import (
     DAMAGE_NOTE,
-    Folder,
-    as_folder,
     refuse_foreign,
 )
 from materialize.storage.manifest import Manifest, read_manifest, readable_manifest
 from materialize.storage.packed import Extent, PackedStore, rest_of
 from materialize.storage.packs import Packing, encode_pack, new_cutting, plan_packs, values_in
-from materialize.storage.places import empty, remove_if_empty, staging_folder
 from materialize.storage.publish import publish
 from materialize.storage.stores import LocalStore, Store, in_threads
 from materialize.storage.table import Columns, Table
-from materialize.storage.turns import planning_on, writers_lock
+from materialize.storage.turns import writers_lock
 from materialize.storage.verify import damage_error
 
 # Up to this size, a cache stays in whole files, which the first release can read too.
@@ -47,16 +44,17 @@ def transfer(
     target: Store,
     *,
     trust_listed: bool = False,
+    trusted: Mapping[str, File] | None = None,
     is_copy: bool = True,
 ) -> int:
     """Makes `target` hold the cache. Returns the bytes sent; files already there are kept.
 
     With `trust_listed`, a file that the target's own manifest lists is not read again, unless
-    damage was noted there. Many processes can then share one local copy.
+    damage was noted there. Many processes can then share one local copy. Nor is a `trusted` one.
     """
     refuse_foreign(target)
     with writers_lock(target):
-        trusted = _listed_files(target) if trust_listed else {}
+        trusted = _listed_files(target) if trust_listed else trusted
         sent = send_shards(manifest, source, target, trusted)
         publish(target, manifest, is_copy=is_copy)
         # Raises if it arrived damaged.
@@ -85,6 +83,19 @@ def send_shards(
             _send_files(shard, lacking, source, target)
         sent += sum(shard.files[name].size for name in lacking)
     return sent
+
+
+def present_shards(manifest: Manifest, store: Store) -> list[Block]:
+    """Those of the store's own cache of which a listing shows every object."""
+    packed = PackUpload(manifest, store) if isinstance(store, PackedStore) else None
+    sizes = store.sizes()
+
+    def is_there(shard: Block) -> bool:
+        if packed and isinstance(store, PackedStore) and store.packing(shard.table):
+            return packed.is_there(shard)
+        return all(sizes.get(name) == file.size for name, file in shard.files.items())
+
+    return [*filter(is_there, manifest.shards)]
 
 
 def _send_packs(
@@ -163,30 +174,6 @@ def _ranges(store: Store, name: str, size: int) -> Generator[bytes, None, None]:
 def _request_ranges(size: int) -> list[tuple[int, int]]:
     """The last asks for a byte more, which shows if the file is too long."""
     return [*itertools.pairwise([0, *range(_RANGE_BYTES, size, _RANGE_BYTES), size + 1])]
-
-
-@contextlib.contextmanager
-def workspace(store: Store, while_waiting: Callable[[], None] = lambda: None) -> Iterator[Folder]:
-    """The store's own folder, or else a staging folder: object stores have no locks or renames.
-
-    A staging folder is deleted at the end of the block. After an error it stays, to resume.
-    """
-    if folder := as_folder(store):
-        with folder.locked(while_waiting):
-            yield folder
-        return
-    refuse_foreign(store)
-    staging = staging_folder(store)
-    with staging.locked(while_waiting), planning_on(store, while_waiting):
-        yield staging
-        empty(staging)
-    remove_if_empty(staging)
-
-
-def deliver(manifest: Manifest, folder: Folder, store: Store, *, is_copy: bool = False) -> None:
-    """Uploads a cache that was published in a staging folder."""
-    if folder.url != store.url:
-        transfer(read_manifest(folder) or manifest, folder, store, is_copy=is_copy)
 
 
 class _Object(NamedTuple):

@@ -2,18 +2,19 @@
 
 import json
 import pickle
+import uuid
 
 import numpy as np
 import pytest
 import tensorflow as tf
 
-from materialize import CorruptCacheError, build, concat, for_each, load
+from materialize import CorruptCacheError, MaterializeWarning, build, concat, for_each, load
 from materialize.maintenance.catalog import prune
 from materialize.maintenance.copy import copy
 from materialize.storage.folder import KEPT
 from materialize.storage.manifest import MANIFEST
 from materialize.storage.packs import PACKS
-from materialize.storage.stores import LocalStore
+from materialize.storage.stores import FsspecStore, LocalStore
 from tests.cache.samples import COUNT, expected, ids_of, sample
 from tests.support import cohort
 from tests.support.caches import batches, counted, store, unbatched
@@ -172,14 +173,80 @@ def test_copying_an_update_sends_and_reads_back_under_a_tenth(path, mirror, fetc
     assert copy(path, mirror) == pack.stat().st_size
 
 
-def test_an_update_in_the_bucket_downloads_the_cache_once(mirror, fetched):
-    slides = cohort.table([f"s{i}" for i in range(50)], crops=1, width=600)
-    update(slides, mirror)
-    total = sum(map(len, objects(mirror).values()))
+@pytest.fixture(params=["packed", "whole"])
+def remote(request, mirror, fetched, monkeypatch):
+    """A place that is written through a staging folder. `fetched` has what is read there."""
+    if request.param == "packed":
+        return mirror
+    read = FsspecStore.read_range
+
+    def noted(store, name, start, stop):
+        fetched.append(len(content := read(store, name, start, stop)))
+        return content
+
+    monkeypatch.setattr(FsspecStore, "read_range", noted)
+    return f"memory://{uuid.uuid4().hex}/cache"
+
+
+def test_an_update_at_a_url_fetches_about_its_own_size(remote, path, fetched, calls):
+    slides = cohort.table([f"s{i}" for i in range(500)], crops=1, width=600)
+    options = {"on_stale": "rebuild", "shard_size": "1MB"}
+    cohort.make(slides, remote, **options)
     slides[7]["label"] = 1
+    del slides[300]
+    fetched.clear(), calls.taken()
+    with pytest.warns(MaterializeWarning, match="bytes of removed"):
+        updated = cohort.make(slides, remote, **options)
+    assert 0 < sum(fetched) < 500 * 4800 / 25
+    assert calls.taken() == "s7"
+    updated.verify()
+    assert updated.snapshot == cohort.make(slides, path).snapshot
+
+
+def test_an_extension_at_a_url_fetches_only_its_last_shard(remote, fetched, monkeypatch):
+    monkeypatch.setattr("materialize.storage.verify._SMALL_CACHE_BYTES", 0)
+    counted(2000, remote, 200)
+    total = sum(fetched)
     fetched.clear()
-    update(slides, mirror)
-    assert sum(fetched) < 1.2 * total
+    assert len(cache := counted(2010, remote, 200)) == 2010
+    assert sum(fetched) < total / 4
+    assert labels(cache) == [*range(2010)]
+
+
+@pytest.mark.filterwarnings("ignore:Repairing the cache")
+def test_an_update_that_tidies_up_makes_again_what_it_finds_damaged(mirror, path):
+    slides = cohort.table([f"s{i}" for i in range(1500)], crops=1, width=600)
+    cohort.make(slides, mirror)
+    for bundle in (mirror / PACKS).iterdir():
+        content = np.fromfile(bundle, np.uint8)
+        content[len(content) // 2 :] ^= 1
+        content.tofile(bundle)
+    updated = cohort.make(slides[::5], mirror, on_stale="rebuild")
+    updated.verify()
+    assert updated.snapshot == cohort.make(slides[::5], path).snapshot
+
+
+def test_work_that_was_staged_goes_on_top_of_what_another_writer_published(
+    mirror, path, calls, monkeypatch
+):
+    def make(names, place):
+        return cohort.make(cohort.table(names), place, on_stale="rebuild")
+
+    make("ab", path), copy(path, mirror)
+    with monkeypatch.context() as patch:
+        patch.setattr(LocalStore, "subfolder", lambda store, name: Refusing(store.path / name))
+        with pytest.raises(PermissionError):
+            make("abc", mirror)
+    make("abd", path), copy(path, mirror)
+    calls.taken()
+    updated = make("abcde", mirror)
+    assert calls.taken() == "e"
+    assert updated.snapshot == make("abcde", path).snapshot
+
+
+class Refusing(LocalStore):
+    def put(self, name, content):
+        raise PermissionError(name)
 
 
 def test_a_folder_of_packs_is_listed_with_its_size_and_is_not_pruned(numbers, mirror):
