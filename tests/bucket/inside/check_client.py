@@ -19,7 +19,9 @@ from materialize.storage.places import open_store
 from tests.bucket.server import Fault
 from tests.support.bare_worker import bare_worker
 from tests.support.caches import counted
-from tests.support.helpers import contents, labels
+from tests.support.cohort import make, table
+from tests.support.helpers import contents, labels, run_python
+from tests.support.packs import cut_as_released
 
 COUNT, SAMPLE_BYTES = 400, 200_000
 ALL = [*range(COUNT)]
@@ -222,3 +224,30 @@ def test_a_pack_that_cannot_be_read_fails_the_epoch(uploaded, bucket):
     bucket.configure(Fault("read", 403, times=1000, name=f"{PACKS}/.*-3-of-4$"))
     with pytest.raises(tf.errors.PermissionDeniedError):
         labels(load(uploaded).dataset(batch_size=64))
+
+
+UNDER_A_LIMIT = """
+import resource, sys
+resource.setrlimit(resource.RLIMIT_AS, (8 << 30, 8 << 30))
+from materialize import load
+for url in sys.argv[1:]:
+    print(sum(len(labels) for _, labels in load(url).dataset(batch_size=64, shuffle=True)))
+"""
+
+
+def test_a_limit_on_address_space_is_no_trouble(uploaded, url, local, monkeypatch):
+    cut_as_released(monkeypatch.setattr, 2 << 20)
+    copy(local.path, url)
+    assert run_python("-c", UNDER_A_LIMIT, uploaded, url).split() == [str(COUNT)] * 2
+
+
+def test_a_local_copy_and_a_loader_need_no_tensorflow_and_so_no_block_cache(uploaded, tmp_path):
+    code = "import materialize as m, sys; m.load(sys.argv[1], local=sys.argv[2]); "
+    code += "print(len([*m.load(sys.argv[1]).loader(100)]), 'tensorflow' in sys.modules)"
+    assert run_python("-c", code, uploaded, tmp_path / "copy") == "4 False\n"
+
+
+def test_a_mistyped_bucket_is_refused_before_the_source_runs(url, calls):
+    with pytest.raises(CacheNotFoundError, match="There is no bucket"):
+        make(table("ab"), url.replace("-bucket", "-buckte"))
+    assert calls.taken() == ""

@@ -2,6 +2,7 @@ import pytest
 
 from materialize.storage.objects import ObjectStore
 from tests.bucket.contract import *  # noqa: F403
+from tests.bucket.writers import *  # noqa: F403
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 from click.testing import CliRunner
 
-from materialize import CacheNotFoundError, CorruptCacheError, load
+from materialize import CacheNotFoundError, CorruptCacheError, UsageError, load
 from materialize.cli.main import main
 from materialize.maintenance.copy import copy
 from materialize.storage.objects import ObjectStore
@@ -144,3 +144,13 @@ def test_four_threads_copy_at_once(url, path):
     urls = [f"{url}/{number}" for number in range(4)]
     assert all(in_threads(lambda to: copy(path, to), urls))
     assert [labels(load(one)) for one in urls] == [[*range(12)]] * 4
+
+
+def test_a_loader_trains_from_it_and_a_dataset_says_how(url, path, tmp_path, monkeypatch):
+    shrink_packs(monkeypatch.setattr, 2000)
+    copy(counted(200, path, 80).path, url)
+    for cache in (load(url), load(url, local=tmp_path / "kept", local_limit="80KB")):
+        loader = cache.loader(16, shuffle=True)
+        assert sorted(labels(loader)) == sorted(labels(loader)) == [*range(200)]
+    with pytest.raises(UsageError, match=r"local=.*loader"):
+        load(url).dataset()
