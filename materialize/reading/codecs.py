@@ -15,6 +15,7 @@ import tensorflow as tf
 from materialize.errors import MaterializeError
 from materialize.limits import MAX_SAMPLE_BYTES
 from materialize.reading.rows import from_bytes, require
+from materialize.reading.stages import for_each_row
 from materialize.schema.codecs import Codec, Frames, codec_named, frames_of, levels_of
 from materialize.schema.compression import (
     INT16_OFFSET,
@@ -100,7 +101,6 @@ def decode_rows(field: Field, name: str, raw: Any) -> Any:
         strings = _each(
             lambda one: _as_string(_widened(field, codec, _numbers(field, codec, one))),
             values,
-            tf.string,
         )
     return checked(strings, _lengths(strings) == sizes), shapes
 
@@ -114,8 +114,9 @@ def _fixed_images(
         )
     else:
         files = checked(values, _is_image_of(field, codec, values, shapes))
-    pixels = _each(lambda one: _numbers(field, codec, one), files, _pixel_dtype(field))
     frames = frames_of(codec.kind, field.shape)
+    shape = frames.height, frames.width, frames.channels
+    pixels = _each(lambda one: tf.ensure_shape(_numbers(field, codec, one), shape), files)
     if frames.rows > 1:
         pixels = _transposed_back(pixels, frames.rows, frames.columns)
     return _widened(field, codec, tf.reshape(pixels, (-1, *field.shape)))
@@ -127,16 +128,14 @@ def _varying_frames(
     """Each row's decoded bytes."""
     frames = _frames_of_rows(field, codec, shapes)
     files, row_of_file = _frame_files(field, codec, values, frames, checked)
-    pixels = _each(lambda one: _as_string(_numbers(field, codec, one)), files, tf.string)
+    pixels = _each(lambda one: _as_string(_numbers(field, codec, one)), files)
     joined = tf.strings.unsorted_segment_join(pixels, row_of_file, tf.size(values))
 
-    def restored(row: tuple[tf.Tensor, ...]) -> tf.Tensor:
-        data, rows, columns = row
+    def restored(data: tf.Tensor, rows: tf.Tensor, columns: tf.Tensor) -> tf.Tensor:
         numbers = _transposed_back(tf.io.decode_raw(data, _pixel_dtype(field)), rows, columns)
         return _as_string(_widened(field, codec, numbers))
 
-    matrices = tf.maximum(frames.rows, 1), tf.maximum(frames.columns, 1)
-    return _each(restored, (joined, *matrices), tf.string)
+    return _each(restored, joined, tf.maximum(frames.rows, 1), tf.maximum(frames.columns, 1))
 
 
 def _frames_of_rows(field: Field, codec: Codec, shapes: tf.Tensor) -> Frames:
@@ -199,9 +198,9 @@ def _lengths(strings: tf.Tensor) -> tf.Tensor:
     return tf.cast(tf.strings.length(strings), tf.int64)
 
 
-def _each(decode: Callable[[Any], tf.Tensor], values: Any, dtype: tf.DType) -> Any:
-    # Whole groups of rows are decoded side by side, which costs less than doing so within one.
-    return tf.map_fn(decode, values, parallel_iterations=1, fn_output_signature=dtype)
+def _each(decode: Callable[..., tf.Tensor], *tensors: tf.Tensor) -> tf.Tensor:
+    # Not map_fn, which keeps every image until the last is done, and so takes fresh pages for each.
+    return for_each_row(lambda *row: (decode(*row),), *tensors)[0]
 
 
 def _pixel_dtype(field: Field) -> tf.DType:

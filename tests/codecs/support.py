@@ -18,6 +18,6 @@ def in_graph(field, extents, values):
         raw = tf.reshape(from_bytes(strings, stored.dtype), (-1, *stored.shape))
     else:
         raw = (strings, tf.constant(extents, tf.int64)) if stored.shape else strings
-    rows = decode_rows(field, "x", raw)
+    rows = tf.function(lambda raw: decode_rows(field, "x", raw), autograph=False)(raw)
     rows = rows[0] if isinstance(rows, tuple) else rows
     return [row if isinstance(row, bytes) else np.asarray(row).tobytes() for row in rows.numpy()]
