@@ -31,7 +31,7 @@ from materialize.storage.kept import (
 from materialize.storage.locks import ReaderMark
 from materialize.storage.manifest import MANIFEST, Manifest, read_manifest
 from materialize.storage.mirror import Mirror
-from materialize.storage.publish import put_manifest
+from materialize.storage.publish import put_manifest, tidy
 from materialize.storage.snapshots import Digest, Held, dated, digest_of, rows_to_read, same_rows
 from materialize.storage.stores import LocalStore, Store
 from materialize.storage.table import AFTER, Columns, items_before
@@ -141,6 +141,8 @@ class StoredCache:
                 f"{self.store.url} is a refreshed window, which keeps no snapshots. "
                 "`materialize copy` it to keep its samples."
             )
+        # A tag that was killed left the lock file, which is the only sign of what else it left.
+        tidy(self.store)
         with _locked_unless_busy(self.store) as is_locked:
             cache = self.reopened()
             store, manifest = cache.store, cache.manifest

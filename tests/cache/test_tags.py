@@ -14,7 +14,8 @@ from materialize.maintenance.catalog import prune
 from materialize.maintenance.convert import convert
 from materialize.maintenance.copy import copy
 from materialize.maintenance.history import compact, delete_tag
-from materialize.storage.folder import Folder
+from materialize.storage.files import temporary_name
+from materialize.storage.folder import LOCK, Folder
 from materialize.storage.places import open_store
 from tests.cache.conftest import built
 from tests.cache.samples import ids_of
@@ -258,3 +259,12 @@ def test_in_a_bucket_a_replaced_snapshot_stays_for_three_days(path, monkeypatch)
     with pytest.raises(StaleCacheError):
         list(cache)
     assert len([name for name in os.listdir(path) if "until" in name]) == 2
+
+
+def test_a_tag_clears_up_after_one_that_was_killed(path):
+    cache = update("ab", path)
+    left = [path / LOCK, path / temporary_name()]
+    for file in left:
+        file.touch()
+    cache.tag("first")
+    assert not any(file.exists() for file in left)
