@@ -2,18 +2,18 @@
 
 import bisect
 import itertools
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Callable, Iterator, Sequence, Set
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from materialize.errors import UsageError
+from materialize.reading.buffers import Buffers
 from materialize.schema.fields import Field, Schema, numpy_dtype
 from materialize.schema.tree import FIELD, Tree, flatten_like
 from materialize.storage.access import MappedFiles, are_worth_mapping
 from materialize.storage.block import (
-    MANY_MAPPED_ROWS,
     BlockReader,
     Numbers,
     Places,
@@ -24,6 +24,8 @@ from materialize.storage.block import (
 from materialize.storage.table import Columns
 
 _LARGEST_BATCH = 4096
+# With fewer rows than this in each span, plain Python finds them sooner than NumPy.
+_ROWS_OF_A_SPAN = 16
 _COMPARISONS = {np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal}
 _COMPARING_FUNCTIONS = {
     "isin",
@@ -48,6 +50,9 @@ class ArrayReader:
         self.ends = list(itertools.accumulate(span.rows for span in spans))
         self._end_array = np.array(self.ends)
         self._mapped = MappedFiles() if for_many_reads and can_be_mapped(spans) else None
+        self._new_array: Callable[..., NDArray[Any]] = (
+            Buffers().empty if for_many_reads else np.empty
+        )
         # Whether a field's stored bytes are simply a row of its array.
         self._is_plain = [bool(field.row_bytes) and not field.codec for field in schema.fields]
         self._dtypes = [numpy_dtype(field.dtype) for field in schema.fields]
@@ -101,7 +106,7 @@ class ArrayReader:
         if kind.varies:
             return np.empty(count, object)
         shape: Any = (count, *kind.shape)
-        return np.empty(shape, self._dtypes[field])
+        return self._new_array(shape, self._dtypes[field])
 
     def _fill(
         self,
@@ -133,7 +138,7 @@ class ArrayReader:
         if len(positions) > _LARGEST_BATCH:
             yield from rows_at(self.spans, np.asarray(positions))
             return
-        if self._mapped and len(positions) >= MANY_MAPPED_ROWS:
+        if self._mapped and len(positions) >= _ROWS_OF_A_SPAN * len(self.spans):
             yield from self._unsorted_rows_at(np.asarray(positions))
             return
         positions = positions if isinstance(positions, list) else positions.tolist()

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from materialize.errors import CorruptCacheError
 from materialize.reading.arrays import ArrayReader
+from materialize.reading.buffers import Buffers
 from materialize.sampling.indices import Indices
 from materialize.sampling.numpy_order import Stretches
 from materialize.schema.fields import Schema
@@ -68,6 +69,7 @@ class PieceReader(ArrayReader):
         threads: Executor,
     ) -> None:
         super().__init__(schema, spans)
+        self._new_array = Buffers().empty
         self._fields, self._mirrors, self._threads = fields, mirrors, threads
         self._grid, self._fetcher = Grid(spans), Fetcher(schema, fields)
         self._claimed: weakref.WeakValueDictionary[int, Future[Piece | None]]

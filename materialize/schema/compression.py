@@ -107,6 +107,9 @@ def from_images(
     codec: Codec, data: bytes | memoryview, shape: tuple[int, ...], dtype: np.dtype[Any]
 ) -> NDArray[Any]:
     """Raises `ValueError` unless `to_images` could have made `data` from such an array."""
+    if codec.quality and len(shape) == 3 and codec.holds_one_image(shape):
+        # The common case. What follows would take a tenth as long as the decoding.
+        return _from_jpeg(data, shape)
     frames = frames_of(codec.kind, shape)
     if not frames.images:
         return np.zeros(shape, dtype)
@@ -206,7 +209,7 @@ def _frame_first(jpeg: bytes) -> bytes:
     return jpeg[:JPEG_FRAME_AT] + jpeg[start:end] + jpeg[JPEG_FRAME_AT:start] + jpeg[end:]
 
 
-def _from_jpeg(data: bytes | memoryview, shape: tuple[int, ...]) -> Any:
+def _from_jpeg(data: bytes | memoryview, shape: tuple[int, ...]) -> NDArray[np.uint8]:
     """Raises `ValueError` unless `_to_jpeg` could have made `data` from such an image."""
     import simplejpeg
 
@@ -216,4 +219,4 @@ def _from_jpeg(data: bytes | memoryview, shape: tuple[int, ...]) -> Any:
     if data[: len(JPEG_START)] != JPEG_START or found != frame:
         raise ValueError("the image is not of the stated shape")
     # It gives the graph's pixels, in two thirds of Pillow's time.
-    return simplejpeg.decode_jpeg(data, "GRAY" if channels == 1 else "RGB").reshape(shape)
+    return np.reshape(simplejpeg.decode_jpeg(data, "GRAY" if channels == 1 else "RGB"), shape)

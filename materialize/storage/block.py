@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from materialize.errors import CorruptCacheError
 from materialize.limits import MAX_SAMPLE_BYTES
-from materialize.schema.checksums import unsigned_fingerprint
+from materialize.schema.checksums import LARGE_VALUE_BYTES, row_fingerprints, unsigned_fingerprint
 from materialize.schema.fields import Schema
 from materialize.schema.samples import Encoded
 from materialize.schema.values import decode
@@ -51,7 +51,6 @@ _GROUP_ROWS = 4096
 _GROUP_BYTES = 4 << 20
 # From this many rows, NumPy's calls save more than they cost.
 _MANY_ROWS = 16
-MANY_MAPPED_ROWS = 4
 # Rows are cheaper to read in one run than one by one, even if only one in this many is wanted.
 _SPARSEST_RUN = 8
 _LONGEST_RUN_BYTES = 8 << 20
@@ -227,6 +226,7 @@ class BlockReader:
         """Whoever makes many readers can give them `columns` and `files` to share."""
         self.span, self.schema, self.columns = span, schema, columns or Columns(schema)
         self._files: Files = files or (LocalFiles() if span.store.is_local else RemoteFiles())
+        self._is_mapped = isinstance(files, MappedFiles)
 
     def __enter__(self) -> "BlockReader":
         return self
@@ -239,9 +239,6 @@ class BlockReader:
             return self._files.open(self.span.store, name)
         except FileNotFoundError:
             raise self._damaged(name, "is missing") from None
-
-    def _are_taken_at_once(self, numbers: Numbers) -> bool:
-        return len(numbers) >= MANY_MAPPED_ROWS and isinstance(self._files, MappedFiles)
 
     def _mapped_rows(self, name: str, start: int, size: int, last: int) -> NDArray[np.uint8]:
         """A mapped file from `start` on, as rows of `size` bytes, up to the row `last`."""
@@ -272,11 +269,13 @@ class BlockReader:
 
         The numbers must be sorted, unless the files are mapped.
         """
-        if self._are_taken_at_once(numbers):
+        if self._is_mapped and len(numbers) >= _MANY_ROWS:
             numbers, block, size = np.asarray(numbers), self.span.block, self.columns.row_bytes
             whole = self._mapped_rows(block.table, block.table_offset, size, int(numbers.max()))
             table = whole.take(numbers, 0).view(np.int64)
-            return Rows(numbers, self._checked(table, numbers), is_run=False)
+            is_dense = 0 <= numbers[-1] - numbers[0] < len(numbers) * _SPARSEST_RUN
+            is_run = bool(is_dense and (numbers[:-1] <= numbers[1:]).all())
+            return Rows(numbers, self._checked(table, numbers), is_run)
         count, low, high = len(numbers), int(numbers[0]), int(numbers[-1]) + 1
         if count >= _MANY_ROWS and high - low <= count * _SPARSEST_RUN:
             numbers = np.asarray(numbers)
@@ -328,7 +327,7 @@ class BlockReader:
     def read_into(self, rows: Rows, field: int, memory: memoryview, places: Places) -> None:
         """For a field of one size. `memory` has room for some values, and each row has a place."""
         size = self.columns.value_bytes[field]
-        if self._are_taken_at_once(rows.numbers):
+        if self._is_mapped and (len(rows.numbers) >= _MANY_ROWS or size >= LARGE_VALUE_BYTES):
             self._take_into(rows, field, np.frombuffer(memory, np.uint8).reshape(-1, size), places)
             return
         if rows.is_run and size <= _SMALL_VALUE_BYTES:
@@ -344,18 +343,24 @@ class BlockReader:
             self._read_value(fill, field, number, entry, memory[at * size : (at + 1) * size])
 
     def _take_into(self, rows: Rows, field: int, room: NDArray[np.uint8], places: Places) -> None:
-        """One call copies all the values, during which other threads may run."""
+        """It takes few calls, during which other threads may run."""
         numbers, size = np.asarray(rows.numbers), room.shape[1]
         start = int(rows.table[0, self.columns.of[field].start + START]) - int(numbers[0]) * size
         whole = self._mapped_rows(self.span.block.fields[field], start, size, int(numbers.max()))
         if isinstance(places, range):
             # In its default mode, `take` would copy them twice.
-            values = whole.take(numbers, 0, room[places.start : places.stop], "clip")
+            whole.take(numbers, 0, room[places.start : places.stop], "clip")
+        elif size < LARGE_VALUE_BYTES:
+            room[places] = whole.take(numbers, 0)
         else:
-            values = room[places] = whole.take(numbers, 0)
-        is_small = size <= _SMALL_VALUE_BYTES
-        each = values.view(f"V{size}").ravel().tolist() if is_small else list(values)
-        self._checked_values(rows, field, each)
+            for place, number in zip(places, rows.numbers, strict=True):
+                room[place] = whole[number]
+        at = np.arange(places.start, places.stop) if isinstance(places, range) else np.array(places)
+        if size <= _SMALL_VALUE_BYTES:
+            checks = fingerprints(room.view(f"V{size}").ravel()[at].tolist())
+        else:
+            checks = row_fingerprints(room, at.tolist())
+        self._compare(rows, field, checks)
 
     def _one_by_one(self, rows: Rows, field: int) -> Iterator[memoryview]:
         fill = self.open(self.span.block.fields[field])
@@ -384,10 +389,13 @@ class BlockReader:
             raise self._failed_check(field, row)
 
     def _checked_values(self, rows: Rows, field: int, values: list[Value]) -> list[Value]:
-        wrong = fingerprints(values) != rows.table[:, self.columns.of[field].start + CHECK]
+        self._compare(rows, field, fingerprints(values))
+        return values
+
+    def _compare(self, rows: Rows, field: int, checks: Table) -> None:
+        wrong = checks != rows.table[:, self.columns.of[field].start + CHECK]
         if wrong.any():
             raise self._failed_check(field, rows.numbers[wrong.argmax()])
-        return values
 
     def decoded(self, field: int, table: Table, values: Iterable[Value]) -> Iterator[Any]:
         """The NumPy values that these stored ones stand for. `table` has their rows."""
