@@ -14,9 +14,11 @@ from tests.consumers.processes import listening_hosts
 def visits(dataset, samples):
     """How often two epochs of `fit` saw each sample on any host, or why it refused."""
     model = tally(samples)
-    try:
+    if hasattr(dataset, "map"):
         # With a stage of the user's own between ours and Keras.
-        model.fit(dataset.map(lambda *pair: pair), epochs=2, verbose=0, shuffle=False)
+        dataset = dataset.map(lambda *pair: pair)
+    try:
+        model.fit(dataset, epochs=2, verbose=0, shuffle=False)
     except UsageError as error:
         return str(error)
     return model.get_weights()[0].ravel().round(3).tolist()
@@ -47,6 +49,7 @@ def main(path, address, index, count):
         "split twice": early_part,
         "short last batch": train(drop_remainder=False),
         "own seeds": train(shuffle_seed=host[0]),
+        "loader": cache.loader(8 // host[1], shuffle=True, fields=(1, 1)),
     }
     results = {name: visits(dataset, len(cache)) for name, dataset in datasets.items()}
     results["scores, split by Keras"] = scores(batch_size=4 * host[1])

@@ -10,7 +10,7 @@ import pytest
 import tensorflow as tf
 
 from materialize import build
-from tests.consumers.models import scorer
+from tests.consumers.models import scorer, tally
 from tests.consumers.test_distribution import free_addresses
 from tests.support.caches import counted
 from tests.support.helpers import ROOT, running_python
@@ -53,7 +53,7 @@ def unpadded(cache):
 
 
 @pytest.mark.parametrize(
-    "way", ["split by shard", "split by Keras", "made before the hosts joined"]
+    "way", ["split by shard", "split by Keras", "made before the hosts joined", "loader"]
 )
 def test_fit_sees_each_sample_once_an_epoch(hosts, way):
     assert [host[way] for host in hosts] == [[2] * 64] * 2
@@ -69,6 +69,12 @@ def test_fit_sees_each_sample_once_an_epoch(hosts, way):
 )
 def test_what_would_lose_samples_is_refused(hosts, way, remedy):
     assert all(remedy in host[way] for host in hosts)
+
+
+def test_fit_on_one_process_takes_a_loader(path):
+    model = tally(64)
+    model.fit(counted(64, path).loader(8, shuffle=True, fields=(1, 1)), epochs=2, verbose=0)
+    assert model.get_weights()[0].ravel().round(3).tolist() == [2] * 64
 
 
 def test_datasets_made_before_joining_still_differ_from_each_other(hosts):

@@ -55,6 +55,14 @@ def test_it_learns_and_the_padding_does_not_count(sequences, pool):
     assert (padded[:, 0].round() == sequences.column("label")).all()
 
 
+def test_keras_takes_a_loaders_batches_of_any_length(sequences):
+    inputs = {"steps": keras.Input((None, 3)), "steps_mask": keras.Input((None,), dtype="bool")}
+    model = keras.Model(inputs, attention_pool(*inputs.values()))
+    options = {"batch_size": 3, "fields": ["steps"], **PADDING}
+    ways = sequences.loader(**options), sequences.dataset(**options)
+    np.testing.assert_allclose(*(model.predict(way, verbose=0) for way in ways), atol=1e-4)
+
+
 def test_batches_of_like_length_have_a_few_static_shapes(sequences):
     lengths, sizes = sequences.shapes("steps")[:, 0], [8, 16, 32]
     buckets = [sequences.select(np.searchsorted(sizes, lengths) == at) for at in range(len(sizes))]

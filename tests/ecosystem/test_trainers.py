@@ -1,4 +1,4 @@
-"""Keras on two PyTorch processes: `fit` sees each sample once, or refuses."""
+"""Keras, Lightning and Accelerate on PyTorch processes: each sample comes once, or they refuse."""
 
 import contextlib
 import json
@@ -6,28 +6,45 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from tests.support.caches import counted
 from tests.support.helpers import ROOT, running_python
 
 
-@pytest.fixture(scope="module")
-def hosts(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("hosts")
-    cache = counted(64, folder / "cache")
+def last_lines(*commands):
+    """Of modules that run side by side."""
     loopback = "lo" if sys.platform == "linux" else "lo0"
     env = {**os.environ, "KERAS_BACKEND": "torch", "GLOO_SOCKET_IFNAME": loopback}
-    command = "-m", "tests.ecosystem.torch_host", cache.path, folder / "store"
     options = {"env": env, "cwd": ROOT, "stdout": subprocess.PIPE}
     with contextlib.ExitStack() as stack:
-        processes = [stack.enter_context(running_python(*command, i, **options)) for i in range(2)]
+        processes = [stack.enter_context(running_python("-m", *one, **options)) for one in commands]
         outputs = [process.communicate()[0] for process in processes]
-    assert [process.returncode for process in processes] == [0, 0]
+    assert not any(process.returncode for process in processes)
     return [json.loads(output.splitlines()[-1]) for output in outputs]
 
 
-@pytest.mark.parametrize("way", ["split by Keras", "split by shard"])
+@pytest.fixture(scope="module")
+def hosts(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("hosts")
+    command = "tests.ecosystem.torch_host", counted(64, folder / "cache").path, folder / "store"
+    return last_lines((*command, 0), (*command, 1))
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_trainer_that_stops_and_resumes_gets_each_sample_once_an_epoch(tmp_path, count):
+    counted(64, tmp_path / "cache")
+    module = "tests.ecosystem.trainer_host"
+    hosts = last_lines(*((module, tmp_path, rank, count) for rank in range(count)))
+    for trainer in ("Lightning", "Accelerate"):
+        seen = np.reshape([host[trainer] for host in hosts], (count, 2, 64 // count))
+        first, second = (seen[:, epoch].ravel().tolist() for epoch in range(2))
+        assert sorted(first) == sorted(second) == [*range(64)], trainer
+        assert first != second
+
+
+@pytest.mark.parametrize("way", ["split by Keras", "split by shard", "loader"])
 def test_fit_sees_each_sample_once_an_epoch(hosts, way):
     assert [host[way] for host in hosts] == [[2] * 64] * 2
 

@@ -35,6 +35,7 @@ def main(path, store, rank):
         "split twice": train(batch_size=4, shard=host),
         "own seeds": train(shuffle_seed=host[0]),
         "made before the hosts joined": early,
+        "loader": cache.loader(4, shuffle=True, fields=(1, 1)),
     }
     results = {name: visits(dataset) for name, dataset in datasets.items()}
     keras.distribution.set_distribution(keras.distribution.DataParallel(auto_shard_dataset=False))

@@ -46,6 +46,7 @@ from materialize.maintenance.convert import convert
 from materialize.maintenance.copy import copy
 from materialize.maintenance.history import compact, delete_tag
 from materialize.maintenance.sharing import share
+from materialize.storage.packs import PACKS
 from materialize.storage.places import open_store
 from tests.faults.sweep import CRASHED, Fault, run_with
 
@@ -104,6 +105,7 @@ class CacheAndFiles(RuleBasedStateMachine):
     def start(self, shard_size, format, n):
         self.root = Path(tempfile.mkdtemp())
         os.chdir(self.root)
+        os.environ["MATERIALIZE_CACHE_DIR"] = str(self.root / "staging")
         self.path, self.archive = self.root / "cache", self.root / "archive"
         self.options = {"shard_size": shard_size, "format": format}
         self.ids, self.edits, self.held, self.readers = itertools.count(), [], [], []
@@ -193,6 +195,7 @@ class CacheAndFiles(RuleBasedStateMachine):
         for view in (cache, cache.asstr().select(slice(len(cache) // 2, None))):
             self.held.append((view, plain(view)))
         self.readers.append((iter(cache), plain(cache)))
+        self.readers.append((iter(cache.loader(None, threads=0)), plain(cache)))
         self.may_have_needless_skips = False
 
     @rule(n=N, workers=WORKERS, at=st.integers(0, 120), mode=st.sampled_from(["death", "error"]))
@@ -285,6 +288,18 @@ class CacheAndFiles(RuleBasedStateMachine):
     def copy_back(self):
         copy(self.archive, self.path, overwrite=True)
         self.may_have_needless_skips |= bool(load(self.path).skipped)
+
+    @rule(n=N, at=st.none() | st.integers(0, 120), limit=st.sampled_from([0, 60_000, 10**6]))
+    def update_in_a_bucket_and_train_from_it(self, n, at, limit):
+        """A folder that has one for packs is written as a bucket is."""
+        bucket = self.root / "bucket"
+        (bucket / PACKS).mkdir(parents=True, exist_ok=True)
+        if at is not None:
+            action = functools.partial(self.build, bucket, n)
+            assert run_with(Fault(self.root, at, "death"), action) != CRASHED
+        samples = plain(self.checked_build(bucket, n))
+        cache = load(bucket, local=self.root / "kept", local_limit=limit)
+        assert sorted(plain(cache.loader(None, shuffle=True))) == sorted(samples)
 
     @precondition(lambda self: self.is_finished())
     @rule(format=FORMATS)
