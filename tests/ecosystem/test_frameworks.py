@@ -33,9 +33,12 @@ def cache(path):
     return build(indexed(sample), 60, path, workers=1, shard_size=1)
 
 
-def test_the_recipes_run_and_learn(run):
-    recipes = [block("training.md", "py", f"import {name}\n") for name in ("torch", "grain")]
-    output = run("\n".join([block("training.md", "python", "def photos_of"), *recipes]))
+def test_the_manuals_loop_learns(run):
+    setup, loop = (
+        block("training.md", "python", "def photos_of"),
+        block("training.md", "py", "torch"),
+    )
+    output = run(setup + loop)
     assert float(output.removeprefix("loss ")) < 0.1
 
 

@@ -1,45 +1,65 @@
-"""Runs the tutorial as one script, with OpenSlide, albumentations and Keras on JAX."""
+"""Follows the tutorial in one shell, with OpenSlide, a pretrained encoder and MinIO."""
 
 import os
 import re
+import shutil
+import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
-from materialize import load
 from tests.bucket import namespace
-from tests.support.helpers import ROOT, plain, run_python, write_script
+from tests.ecosystem.test_stages import PRETRAINED
+from tests.support.helpers import ROOT, write_script
+from tests.support.manual import block, blocks
 
-BLOCKS = re.findall(r"(?ms)^```py\n(.*?)^```", (ROOT / "docs" / "tutorial.md").read_text())
-FROM_NOTHING = 'build(cohort(), None, "fresh", workers=1, **OPTIONS)'
-BESIDE_A_BUCKET = ["-m", "tests.bucket.namespace", sys.executable, "-m", "tests.bucket.server"]
-
-
-def follow_the_tutorial(folder, *launcher):
-    script = write_script(folder / "tutorial.py", "\n".join([*BLOCKS, FROM_NOTHING]))
-    # The test server replaces this folder's name with its own URL.
-    env = {**os.environ, "PYTHONPATH": str(ROOT), "BUCKET": "bucket"}
-    output = run_python(*launcher, script, cwd=folder, env=env)
-
-    assert "300 crops; skipped: ['S5']" in output
-    accuracy, scored, held_out = re.search(r"accuracy (\S+) on (\d+) of (\d+)", output).groups()
-    assert float(accuracy) > 0.8
-    assert scored == held_out
-    assert "input 'S7' changed\n  - input 'S2' was removed\n  - input 'S16' is new" in output
-    assert "updated  input 'S7' changed" in output
-    fetched_after_the_update = load(folder / "scratch/cohort")
-    assert plain(list(fetched_after_the_update)) == plain(list(load(folder / "fresh")))
-    return output
+BESIDE_MINIO = ["-m", "tests.bucket.namespace", sys.executable, "-m", "tests.bucket.minio"]
+SETUP = """
+STORE=$BUCKET/caches
+materialize() { python -m materialize "$@"; }
+"""
 
 
-def test_with_the_loopback_bucket(tmp_path):
+@pytest.mark.timeout(900)
+def test_the_whole_job(tmp_path):
     if reason := namespace.why_unavailable():
-        pytest.skip(f"gs:// is tested only in a loopback-only network namespace, and {reason}")
-    output = follow_the_tutorial(tmp_path, *BESIDE_A_BUCKET, sys.executable)
+        pytest.skip(f"S3 is tested only in a loopback-only network namespace, and {reason}")
+    for text in blocks("tutorial.md", "py"):
+        write_script(tmp_path / re.match(r"# (\S+)", text)[1], text)
+    shutil.copy(PRETRAINED, tmp_path / "laptop")
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    done = subprocess.run(
+        [
+            sys.executable,
+            *BESIDE_MINIO,
+            "bash",
+            "-exc",
+            SETUP + "".join(blocks("tutorial.md", "sh")),
+        ],
+        cwd=tmp_path,
+        env={**os.environ, "PYTHONPATH": str(ROOT), "PATH": path},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    output = done.stdout
+    assert done.returncode == 0, output
 
-    assert re.search(r"gs://test-bucket received [1-9][\d,]+ bytes and served [1-9]", output)
-    assert not (tmp_path / "bucket").exists()
+    # Only the new slides are made, by CI and by each later stage.
+    in_week_2 = re.findall(
+        r"(?m)^(\w+): (\d+ samples) .*?(\d+ made.*)\]$", output.split("next_week")[1]
+    )
+    shown = re.findall(
+        r"(?m)^(\w+): (\d+ samples) \[... (.*)\]$", block("tutorial.md", "text", "kept")
+    )
+    assert [*{line[0]: line for line in in_week_2}.values()] == shown
+    assert not re.search(r"(?m)^tiles: ", output)
 
-
-def test_with_a_folder_for_a_bucket(tmp_path):
-    follow_the_tutorial(tmp_path)
+    first, second, repeated = re.findall(
+        r"(?m)^week-\d: snapshot (\w+), (\d+) of (\d+)(.*)", output
+    )
+    assert repeated == first
+    assert f"The worker read snapshot {first[0]}" in output
+    assert second[0] != first[0]
+    assert int(second[1]) >= 22 and (first[2], second[2]) == ("24", "25")
