@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 ECOSYSTEM_VENV ?= .venv-ecosystem
+PEERS_VENV ?= .venv-peers
 BIN := $(VENV)/bin
 
 .PHONY: demo test test-slow lint soak bench programs test-s3 test-ecosystem test-wheel test-lower-bounds wheel test-tensorflows
@@ -44,9 +45,10 @@ test-s3: $(VENV)/test.installed programs
 soak: $(VENV)/test.installed
 	SOAK=1 $(BIN)/python -m pytest -q -n 2 --timeout 0 tests/faults tests/sampling/test_permutation.py
 
-bench: $(VENV)/bench.installed $(VENV)/demo.installed $(ECOSYSTEM_VENV)/installed programs
+bench: $(VENV)/bench.installed $(VENV)/demo.installed $(PEERS_VENV)/installed programs
 	$(BIN)/python -m compileall -q materialize
-	ECOSYSTEM_PYTHON=$(abspath $(ECOSYSTEM_VENV))/bin/python $(BIN)/python -m benchmarks $(ONLY)
+	ECOSYSTEM_PYTHON=$(abspath $(ECOSYSTEM_VENV))/bin/python \
+		PEERS_PYTHON=$(abspath $(PEERS_VENV))/bin/python $(BIN)/python -m benchmarks $(ONLY)
 
 # Other people's libraries take 9 GB, so they have an environment of their own.
 $(ECOSYSTEM_VENV)/installed: setup.cfg | $(BIN)/uv
@@ -54,6 +56,17 @@ $(ECOSYSTEM_VENV)/installed: setup.cfg | $(BIN)/uv
 	$(ECOSYSTEM_VENV)/bin/python -m pip install --quiet --no-compile torch==2.14.1 torchvision==0.29.1
 	$(BIN)/uv pip install --quiet --compile-bytecode --python $(ECOSYSTEM_VENV)/bin/python \
 		--editable '.[ecosystem]'
+	touch $@
+
+# Other loaders pin older libraries, so they go on top of that environment without their pins.
+# FFCV is compiled against Debian's libopencv-dev and libturbojpeg0-dev, which pkg-config finds.
+$(PEERS_VENV)/installed: $(ECOSYSTEM_VENV)/installed
+	$(PYTHON) -m venv --without-pip $(PEERS_VENV)
+	echo $(abspath $(ECOSYSTEM_VENV))/lib/*/site-packages \
+		> $$(echo $(PEERS_VENV)/lib/*/site-packages)/ecosystem.pth
+	$(BIN)/uv pip install --quiet --python $(PEERS_VENV)/bin/python --no-deps \
+		webdataset braceexpand ffcv assertpy fastargs pytorch-pfn-extras terminaltables \
+		mosaicml-streaming brotli catalogue cramjam python-snappy zstd
 	touch $@
 
 # A pretrained encoder of 47 MB, from Hugging Face. The tests themselves use no network.

@@ -19,6 +19,7 @@ NAMES = (
     "scale",
     "views",
     "loaders",
+    "streamed",
     "codecs",
     "building",
     "cohort",

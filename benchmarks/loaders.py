@@ -1,12 +1,15 @@
 """Shuffled batches outside TensorFlow, from a warm page cache, and the time to read a column.
 
-The readers run in the ecosystem environment ($ECOSYSTEM_PYTHON) with litdata added, and in a
-namespace that has no network, since litdata can ask for its newest version.
+The readers run in the peers' environment ($PEERS_PYTHON), and in a namespace that has no network,
+since litdata can ask for its newest version. Each is tried at all its settings, and then measured
+at its best.
 """
 
 import contextlib
 import functools
+import itertools
 import json
+import math
 import os
 import shutil
 import statistics
@@ -17,55 +20,109 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import psutil
 
 from benchmarks import loader_peers as peers
 from benchmarks import workloads
 from benchmarks.contestant import Contestant
-from benchmarks.measure import in_ecosystem, interleaved, read_into_page_cache
-from benchmarks.report import against, ratio, spread, table
+from benchmarks.measure import (
+    PeakMemory,
+    among_peers,
+    in_new_process,
+    interleaved,
+    private_megabytes,
+    read_into_page_cache,
+)
+from benchmarks.report import against, missed_if, ratio, spread, table
 from materialize import build, load
 
 
 class Reader(NamedTuple):
-    start: Callable[[Path, int], Iterator[Any]]
+    start: Callable[..., Iterator[Any]]
     # The folder that it reads.
     files: str
+    settings: list[dict[str, Any]]
 
 
-WORKLOADS = {"224x224x3": (workloads.LARGE, 3_200), "32x32x3": (workloads.SMALL, 32_000)}
-GRAIN = "Grain on ArrayRecord"
-READERS = {
-    "**`DataLoader(cache)`**": Reader(peers.cache_in_data_loader, "cache"),
-    "**`DataLoader` through `gather`**": Reader(peers.gather_in_data_loader, "cache"),
-    "**Grain on a cache**": Reader(peers.cache_in_grain, "cache"),
-    f"{GRAIN}, no threads": Reader(peers.array_record_in_grain, "records"),
-    f"{GRAIN}, 2 threads": Reader(peers.array_record_in_threads, "records"),
-    "litdata: unchecked, shuffled by chunks": Reader(peers.litdata_loader, "litdata"),
-    "Limit: unchecked memmap in a `DataLoader`": Reader(peers.memmap_in_data_loader, "arrays"),
+class Workload(NamedTuple):
+    images: peers.Images
+    count: int
+    # Against the fastest peer.
+    target: float
+
+
+WORKLOADS = {
+    "224x224x3": Workload(peers.Images(workloads.LARGE), 3_200, 3),
+    "32x32x3": Workload(peers.Images(workloads.SMALL), 64_000, 5),
+    "JPEG": Workload(peers.Images(workloads.LARGE, are_jpeg=True), 3_200, 1.3),
 }
-WORKERS = (0, 2)
+WRITERS = {
+    "arrays": peers.write_arrays,
+    "records": peers.write_records,
+    "litdata": peers.write_litdata,
+    "mosaic": peers.write_mosaic,
+    "tars": peers.write_tars,
+    "ffcv": peers.write_ffcv,
+}
+LOADER, DATA_LOADER = "**`cache.loader`**", "**`DataLoader(cache)`**"
+ONE_THREAD, SHARDED = "`cache.loader` on one thread", "`cache.loader` on eight shards"
+GRAIN, FFCV = "Grain on ArrayRecord", "FFCV: unchecked, overwrites its batches"
+MEMMAP = "Limit: unchecked memmap on one thread"
+WORKERS, THREADS = [{"workers": 0}, {"workers": 2}], [{"threads": 1}, {"threads": 2}]
+PEERS = {
+    GRAIN: Reader(peers.array_record_in_grain, "records", [*WORKERS, {"workers": 0, "threads": 2}]),
+    "litdata: unchecked, shuffled by chunks": Reader(peers.litdata_loader, "litdata", WORKERS),
+    "Mosaic Streaming: unchecked": Reader(peers.mosaic_loader, "mosaic", WORKERS),
+    "WebDataset: unchecked, shuffled in a buffer": Reader(peers.webdataset_loader, "tars", WORKERS),
+    FFCV: Reader(peers.ffcv_loader, "ffcv", THREADS),
+}
+READERS = {
+    LOADER: Reader(peers.our_loader, "cache", [{"threads": 2}]),
+    ONE_THREAD: Reader(peers.our_loader, "cache", [{"threads": 1}]),
+    SHARDED: Reader(functools.partial(peers.our_loader, name="shards"), "shards", [{"threads": 2}]),
+    DATA_LOADER: Reader(peers.cache_in_data_loader, "cache", WORKERS),
+    **PEERS,
+    MEMMAP: Reader(peers.memmap, "arrays", [{}]),
+}
 REPEATS, SECONDS = 3, 0.5
-TARGET = 2
+MEMMAP_TARGET, THREADS_TARGET, GRAIN_TARGET = 0.75, 1.8, 2
+MEMORY_SAMPLES = (64_000, 640_000)
 COLUMN_SAMPLES, COLUMN_TARGET_SECONDS = 1_000_000, 1
 
-# By reader, and then in the order of WORKERS: samples a second in each round.
-Rates = dict[str, list[list[float]]]
+# By reader: its best setting, and its samples a second in each round.
+Rates = dict[str, tuple[dict[str, Any], list[float]]]
 
-_running: dict[int, Iterator[Any]] = {}
-
-
-def _start(name: str, folder: Path) -> None:
-    expected = load(folder / "cache")
-    for workers in WORKERS:
-        _running[workers] = READERS[name].start(folder, workers)
-        images, labels = next(_running[workers])
-        assert np.array_equal(images, expected.gather(np.asarray(labels))[0]), name
+_running: list[Iterator[Any]] = []
 
 
-def _rate(workers: int, seconds: float) -> float:
+def write_all(folder: Path, workload: Workload) -> None:
+    images, count = workload.images, workload.count
+    source = workloads.photographs if images.are_jpeg else workloads.free
+    options = {"args": (images.shape,), "progress": False, "version": "1"}
+    samples = build(source, count, folder / "samples", **options)
+    options["codecs"] = {0: f"jpeg:{peers.QUALITY}"} if images.are_jpeg else None
+    build(source, count, folder / "cache", **options)
+    size = sum(file.stat().st_size for file in (folder / "cache").glob("*.data-*"))
+    build(source, count, folder / "shards", shard_size=math.ceil(size / 8), **options)
+    images.note_in(folder)
+    for name, write in WRITERS.items():
+        (folder / name).mkdir()
+        write(samples, images, folder / name)
+    os.sync()
+
+
+def _start(name: str, folder: Path, setting: dict[str, Any]) -> None:
+    _running.append(READERS[name].start(folder, **setting))
+    images, labels = next(_running[-1])
+    expected = load(folder / "samples").gather(np.asarray(labels))[0]
+    error = np.abs(np.asarray(images, int) - expected).mean()
+    assert error <= (4 if peers.Images.of(folder).are_jpeg else 0), name
+
+
+def _rate(setting: int) -> float:
     # Untimed: it empties what the workers have prepared since their last turn.
-    _samples_a_second(_running[workers], seconds / 2)
-    return _samples_a_second(_running[workers], seconds)
+    _samples_a_second(_running[setting], SECONDS / 2)
+    return _samples_a_second(_running[setting], SECONDS)
 
 
 def _samples_a_second(batches: Iterator[Any], seconds: float) -> float:
@@ -77,34 +134,78 @@ def _samples_a_second(batches: Iterator[Any], seconds: float) -> float:
 
 def _stop() -> None:
     _running.clear()
+    for worker in psutil.Process().children(recursive=True):
+        worker.terminate()
 
 
-def measure(folder: Path, repeats: int = REPEATS, seconds: float = SECONDS) -> Rates:
+def wait_for_idle_cores() -> None:
+    """A reader goes on for a while after its turn, to fill its queues."""
+    for _ in range(100):
+        if psutil.cpu_percent(0.05) < 30:
+            return
+
+
+def measure(folder: Path, names: list[str]) -> Rates:
     with contextlib.ExitStack() as stack:
-        processes = {name: stack.enter_context(Contestant()) for name in READERS}
-        for process in processes.values():
+        processes = {name: stack.enter_context(Contestant()) for name in names}
+        starts = []
+        for name, process in processes.items():
             stack.callback(process.submit, _stop)
-        for started in [process.submit(_start, n, folder) for n, process in processes.items()]:
-            started.result()
+            starts += [process.submit(_start, name, folder, one) for one in READERS[name].settings]
+        for start in starts:
+            start.result()
 
-        def trial(name: str, workers: int) -> float:
+        def trial(name: str, setting: int) -> float:
             # A virtual machine may drop a file's pages while the others take their turns.
             read_into_page_cache(folder / READERS[name].files)
-            return processes[name].submit(_rate, workers, seconds).result()
+            wait_for_idle_cores()
+            return processes[name].submit(_rate, setting).result()
 
-        trials = {(n, w): functools.partial(trial, n, w) for n in READERS for w in WORKERS}
-        rates = interleaved(trials, repeats)
-    return {name: [rates[name, workers] for workers in WORKERS] for name in READERS}
+        best = {
+            name: max(range(len(READERS[name].settings)), key=functools.partial(trial, name))
+            for name in names
+        }
+        trials = {name: functools.partial(trial, name, best[name]) for name in names}
+        rates = interleaved(trials, REPEATS)
+    return {name: (READERS[name].settings[best[name]], rates[name]) for name in names}
+
+
+def readers_of(workload: Workload) -> list[str]:
+    return [name for name in READERS if not (name == MEMMAP and workload.images.are_jpeg)]
 
 
 def measure_all(scratch: Path) -> None:
     rates = {}
-    for name, (shape, n) in WORKLOADS.items():
-        peers.write_all(scratch / name, shape, n)
-        os.sync()
-        rates[name] = measure(scratch / name)
+    for name, workload in WORKLOADS.items():
+        write_all(scratch / name, workload)
+        rates[name] = measure(scratch / name, readers_of(workload))
         shutil.rmtree(scratch / name)
     (scratch / "rates.json").write_text(json.dumps(rates))
+
+
+def added_megabytes(path: str, in_pieces: bool) -> float:
+    """The most private memory that a shuffled epoch adds to a new process."""
+    before = private_megabytes(psutil.Process())
+    with PeakMemory() as peak:
+        cache = load(path, **{"local": f"{path}-kept", "local_limit": 0} if in_pieces else {})
+        for _ in cache.loader(peers.BATCH, shuffle=True):
+            pass
+    return peak.megabytes - before
+
+
+def memory_rows(scratch: Path) -> list[list[str]]:
+    rows = [["Mapped"], ["Fetched in pieces, as from a bucket"]]
+    for count in MEMORY_SAMPLES:
+        path = scratch / f"memory-{count}"
+        build(small_batches, count, path, batched=True, progress=False)
+        for row, in_pieces in zip(rows, (False, True), strict=True):
+            row.append(f"{in_new_process(added_megabytes, path, in_pieces):.0f}")
+        shutil.rmtree(path)
+    return rows
+
+
+def small_batches() -> Iterator[tuple[Any, Any]]:
+    return itertools.repeat((np.zeros((1000, *workloads.SMALL), np.uint8), np.arange(1000)))
 
 
 def labelled_batches() -> Iterator[dict[str, Any]]:
@@ -132,32 +233,48 @@ def _seconds(call: Callable[[], Any]) -> float:
     return time.perf_counter() - started
 
 
-def _fastest(rates: Rates, prefix: str) -> list[float]:
-    settings = (rounds for name in rates if name.startswith(prefix) for rounds in rates[name])
-    return max(settings, key=statistics.median)
+def _verdicts(rates: Rates, workload: Workload) -> dict[str, str]:
+    def versus(ours: str, others: list[str], target: float) -> str:
+        ratios = [ratio(rates[ours][1], rates[other][1]) for other in others if other in rates]
+        return against(min(ratios), target) if ratios else ""
+
+    but_ffcv = [name for name in PEERS if name != FFCV]
+    threads_target = THREADS_TARGET if workload.images.are_jpeg else 0
+    return {
+        "`cache.loader` against FFCV": versus(LOADER, [FFCV], workload.target),
+        "`cache.loader` against the fastest other peer": versus(LOADER, but_ffcv, workload.target),
+        "`cache.loader` against the memmap": versus(LOADER, [MEMMAP], MEMMAP_TARGET),
+        "Two threads against one": versus(LOADER, [ONE_THREAD], threads_target),
+        "`DataLoader(cache)` against Grain": versus(DATA_LOADER, [GRAIN], GRAIN_TARGET),
+    }
 
 
-def tables(rates: dict[str, Rates], seconds: dict[str, list[float]]) -> list[str]:
-    verdicts = []
-    for ours in list(READERS)[:2]:
-        ratios = (ratio(_fastest(of, ours), _fastest(of, GRAIN)) for of in rates.values())
-        verdicts.append([f"{ours} against {GRAIN}", *(against(r, TARGET) for r in ratios)])
-    settings = [f"{name}, {workers} workers" for name in rates for workers in WORKERS]
-    rows = [[r, *(spread(rounds) for of in rates.values() for rounds in of[r])] for r in READERS]
+def _cell(setting: dict[str, Any], rounds: list[float]) -> str:
+    used = [f"{count} {what}" for what, count in setting.items() if count > 1]
+    return ", ".join([spread(rounds), *used])
+
+
+def tables(
+    rates: dict[str, Rates], memory: list[list[str]], seconds: dict[str, list[float]]
+) -> list[str]:
+    verdicts = [_verdicts(of, WORKLOADS[name]) for name, of in rates.items()]
+    rows = [[r, *(_cell(*of[r]) if r in of else "" for of in rates.values())] for r in READERS]
     timings = [[name, spread(rounds, 2)] for name, rounds in seconds.items()]
-    if statistics.median(next(iter(seconds.values()))) >= COLUMN_TARGET_SECONDS:
-        timings[0][1] += " **missed**"
+    column = statistics.median(next(iter(seconds.values())))
+    timings[0][1] += missed_if(column >= COLUMN_TARGET_SECONDS)
+    sizes = [f"{count:,} samples" for count in MEMORY_SAMPLES]
     return [
-        table(["Ratio, each at its best setting", *rates], verdicts),
-        table(["Samples a second", *settings], rows),
+        table(["Samples a second, each at its best setting", *rates], rows),
+        table(["Ratio", *rates], ([row, *(of[row] for of in verdicts)] for row in verdicts[0])),
+        table(["Memory that a loader adds at 32x32x3 (MB)", *sizes], memory),
         table([f"Of {COLUMN_SAMPLES:,} samples", "Seconds"], timings),
     ]
 
 
 def run(scratch: Path) -> list[str]:
-    in_ecosystem("benchmarks.loaders", scratch)
+    among_peers("benchmarks.loaders", scratch)
     rates = json.loads((scratch / "rates.json").read_text())
-    return tables(rates, column_seconds(scratch / "column"))
+    return tables(rates, memory_rows(scratch), column_seconds(scratch / "column"))
 
 
 if __name__ == "__main__":

@@ -14,6 +14,8 @@ from typing import Any
 
 import psutil
 
+from tests.bucket.namespace import isolated
+
 
 def interleaved(trials: Mapping[Any, Callable[[], Any]], repeats: int) -> dict[Any, list[Any]]:
     """Runs each trial in turn, round after round, so that drift in the machine hits all alike."""
@@ -84,6 +86,14 @@ def in_ecosystem(module: str, scratch: Path) -> None:
         "DATA_OPTIMIZER_DATA_CACHE_FOLDER": str(scratch / "litdata-data"),
     }
     command = ["unshare", "-rn", python, "-m", module, str(scratch)]
+    subprocess.run(command, env=os.environ | settings, stdout=subprocess.DEVNULL, check=True)
+
+
+def among_peers(module: str, scratch: Path) -> None:
+    """Runs a module in the environment of the other loaders, with no network but loopback."""
+    python = os.environ.get("PEERS_PYTHON", ".venv-peers/bin/python")
+    command = isolated(python, "-m", module, scratch)
+    settings = {"LITDATA_DISABLE_VERSION_CHECK": "1"}
     subprocess.run(command, env=os.environ | settings, stdout=subprocess.DEVNULL, check=True)
 
 

@@ -18,6 +18,15 @@ def free(shape: Any, dtype: str = "uint8") -> Iterator[tuple[Any, int]]:
         yield images[i % 16], i
 
 
+def photographs(shape: Any) -> Iterator[tuple[Any, int]]:
+    from skimage import data
+
+    slide, rng = data.immunohistochemistry(), np.random.default_rng(0)
+    for i in itertools.count():
+        top, left = rng.integers(0, len(slide) - shape[0], 2)
+        yield slide[top : top + shape[0], left : left + shape[1]], i
+
+
 def jpegs_and_boxes() -> Iterator[tuple[bytes, Any]]:
     from PIL import Image
     from skimage import data
