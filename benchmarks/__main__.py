@@ -15,6 +15,7 @@ NAMES = (
     "shards",
     "cold",
     "bucket",
+    "s3",
     "reading",
     "scale",
     "views",

@@ -17,8 +17,6 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-import numpy as np
-
 from benchmarks import loader_peers, workloads
 from benchmarks.contestant import Contestant
 from benchmarks.measure import in_ecosystem, interleaved
@@ -76,19 +74,13 @@ def grain(folder: Path) -> dict[str, Any]:
 
 
 def write(folder: Path) -> None:
-    from array_record.python.array_record_module import ArrayRecordWriter
-
     size = N // SHARDS * (math.prod(workloads.LARGE) + 8)
     options = {"args": (workloads.LARGE,), "shard_size": size, "progress": False}
     cache = build(workloads.free, N, folder / "cache", **options)
-    for name in ("arrays", "records"):
-        (folder / name).mkdir()
-    # Grain's reader takes the shape from it.
-    np.save(folder / "arrays/images.npy", cache.gather([0])[0])
-    writer = ArrayRecordWriter(str(folder / "records/all"), "group_size:1,uncompressed")
-    for image, label in cache:
-        writer.write(label.tobytes() + image.tobytes())
-    writer.close()
+    images = loader_peers.Images(workloads.LARGE)
+    images.note_in(folder)
+    (folder / "records").mkdir()
+    loader_peers.write_records(cache, images, folder / "records")
 
 
 def measure(folder: Path) -> dict[str, list[float]]:

@@ -4,11 +4,13 @@ It runs in a network namespace that has nothing else (see tests/bucket). Each re
 of its own, and shares the machine's cores with the server.
 """
 
+import itertools
 import json
 import os
 import subprocess
 import sys
 import time
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,20 +22,35 @@ from benchmarks.measure import PeakMemory, in_new_process
 from benchmarks.report import against, missed_if, ratio, spread, table
 from materialize import build, for_each, load
 from materialize.maintenance.copy import copy
+from materialize.schema.samples import encode
 from tests.bucket.namespace import ROOT, isolated, require_isolation
 from tests.bucket.server import serving
 
 SLIDES, CROPS, BATCH, HOSTS = 200, 30, 64, 4
-LATENCY = 0.03
+LATENCY, REPEATS = 0.03, 3
 RECORD_FILES = 8
 FETCHED_TARGET, MIXING_TARGET = 1.1, 0.8
-BLOCK, BLOCK_CACHE = "GCS_READ_CACHE_BLOCK_SIZE_MB", "GCS_READ_CACHE_MAX_SIZE_MB"
-CLIENTS = {
-    "64 MiB, the default": {},
-    "512 MiB": {BLOCK: "512"},
-    "512 MiB, kept in memory": {BLOCK: "512", BLOCK_CACHE: "163840"},
-}
+JPEG = "jpeg:90"
+TPU = {"GCS_READ_CACHE_BLOCK_SIZE_MB": "512", "GCS_READ_CACHE_MAX_SIZE_MB": "163840"}
 READERS = {"records": "Eight TFRecord files", "plain": "Ours", "cohort": "Ours, `for_each`"}
+QUIET = {"workers": 1, "progress": False}
+
+
+class Case(NamedTuple):
+    name: str
+    client: dict[str, str]
+    stored: str = "raw"
+    # Bytes a second, for each connection.
+    bandwidth: float | None = None
+    target: float = 1
+
+
+CASES = [
+    Case("Default", {}),
+    Case("A TPU's", TPU),
+    Case("JPEG", {}, stored="jpeg"),
+    Case("25 MB/s a connection", {}, bandwidth=25e6, target=2),
+]
 
 
 class Epoch(NamedTuple):
@@ -43,41 +60,58 @@ class Epoch(NamedTuple):
     fetched: int = 0
 
 
-def crops(slide: int, rng: np.random.Generator) -> Iterator[tuple[Any, int]]:
-    image = rng.integers(0, 255, workloads.LARGE, np.uint8)
-    for _ in range(CROPS):
-        yield image, slide
+def crops(slide: int, stored: str) -> Iterator[dict[str, Any]]:
+    if stored == "raw":
+        image = np.random.default_rng(slide).integers(0, 255, workloads.LARGE, np.uint8)
+        return ({"image": image, "slide": slide} for _ in range(CROPS))
+    photographs = itertools.islice(workloads.photographs(workloads.LARGE, slide), 2 * CROPS)
+    return ({"image": image, "slide": slide} for image, _ in photographs)
 
 
-def write_records(cache: Any, folder: Path) -> None:
+def slide_by_slide(stored: str) -> Iterator[dict[str, Any]]:
+    """The worst order for mixing, and nothing records which samples share a slide."""
+    for slide in range(SLIDES):
+        yield from crops(slide, stored)
+
+
+def write_records(cache: Any, folder: Path, stored: str) -> None:
     """In a random order, as is usual, so that their batches are as mixed as an exact shuffle's."""
     import tensorflow as tf
 
     folder.mkdir()
+    codecs = {"value": JPEG} if stored == "jpeg" else None
     order = np.random.default_rng(0).permutation(len(cache))
     for number, part in enumerate(np.array_split(order, RECORD_FILES)):
         with tf.io.TFRecordWriter(str(folder / f"{number}.tfrecord")) as writer:
-            for image, label in cache.select(part):
+            for sample in cache.select(part):
+                (image,) = encode(sample["image"], None, False, codecs)
                 example = tf.train.Example()
-                example.features.feature["image"].bytes_list.value.append(image.tobytes())
-                example.features.feature["label"].int64_list.value.append(label)
+                example.features.feature["image"].bytes_list.value.append(bytes(image.values[0]))
+                example.features.feature["slide"].int64_list.value.append(sample["slide"])
                 writer.write(example.SerializeToString())
 
 
 def records(url: str) -> Any:
     import tensorflow as tf
 
-    features = {"image": tf.string, "label": tf.int64}
+    features = {"image": tf.string, "slide": tf.int64}
     features = {name: tf.io.FixedLenFeature((), dtype) for name, dtype in features.items()}
 
-    def parse(batch: Any) -> Any:
+    def parse_raw(batch: Any) -> Any:
         parsed = tf.io.parse_example(batch, features)
         images = tf.io.decode_raw(parsed["image"], tf.uint8)
-        return tf.reshape(images, (-1, *workloads.LARGE)), parsed["label"]
+        return {**parsed, "image": tf.reshape(images, (-1, *workloads.LARGE))}
+
+    def parse_jpeg(record: Any) -> Any:
+        parsed = tf.io.parse_single_example(record, features)
+        image = tf.ensure_shape(tf.io.decode_jpeg(parsed["image"], 3), workloads.LARGE)
+        return {**parsed, "image": image}
 
     files = [f"{url}/{number}.tfrecord" for number in range(RECORD_FILES)]
     mixed = tf.data.TFRecordDataset(files, num_parallel_reads=RECORD_FILES).shuffle(1024)
-    return mixed.batch(BATCH).map(parse, tf.data.AUTOTUNE).prefetch(tf.data.AUTOTUNE)
+    if "jpeg" in url:
+        return mixed.map(parse_jpeg, tf.data.AUTOTUNE).batch(BATCH).prefetch(tf.data.AUTOTUNE)
+    return mixed.batch(BATCH).map(parse_raw, tf.data.AUTOTUNE).prefetch(tf.data.AUTOTUNE)
 
 
 def epoch(url: str, client: dict[str, str], shard: tuple[int, int] | None = None) -> Epoch:
@@ -94,86 +128,155 @@ def epoch(url: str, client: dict[str, str], shard: tuple[int, int] | None = None
         else:
             dataset = load(url).dataset(batch_size=BATCH, shuffle=True, shard=shard)
         started = time.perf_counter()
-        labels = [batch.numpy() for _, batch in dataset]
-        rate = sum(map(len, labels)) / (time.perf_counter() - started)
-    return Epoch(rate, memory.megabytes - before, distinct(labels))
+        slides = slides_in(dataset)
+        rate = sum(map(len, slides)) / (time.perf_counter() - started)
+    return Epoch(rate, memory.megabytes - before, distinct(slides))
+
+
+def slides_in(dataset: Any) -> list[Any]:
+    return [batch["slide"].numpy() for batch in dataset]
 
 
 def distinct(batches: list[Any]) -> float:
     return float(np.mean([len(set(batch)) for batch in batches if len(batch) == BATCH]))
 
 
-def fetched(bucket: Any) -> int:
-    return sum(request.bytes for request in bucket.take_requests() if request.kind == "read")
+def mixing(inputs_in_a_batch: float, cache: Any, **options: Any) -> str:
+    """Against the same options on a local cache, whose shuffle is exact."""
+    exact = cache.loader(BATCH, shuffle=True, shuffle_seed=0, fields="slide", **options)
+    share = inputs_in_a_batch / distinct(list(exact))
+    return f"{share:.0%}" + missed_if(share < MIXING_TARGET)
 
 
-def upload(bucket: Any, scratch: Path, slides: int) -> Any:
-    quiet = {"workers": 1, "progress": False}
-    cohort = build(for_each(range(slides), crops), None, scratch / "cohort", **quiet)
-    build(workloads.free, len(cohort), scratch / "plain", args=(workloads.LARGE,), **quiet)
-    write_records(cohort, scratch / "records")
-    bucket.put_folder("records", scratch / "records")
+def moved(requests: list[Any], kind: str = "read") -> int:
+    return sum(request.bytes for request in requests if request.kind == kind)
+
+
+def size_of(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.iterdir())
+
+
+def times(fetched: float, size: float) -> str:
+    return f"{fetched / size:.2f}x" + missed_if(fetched > FETCHED_TARGET * size)
+
+
+def cohort_source(slides: list[int]) -> Any:
+    return for_each(slides, crops, id=int)
+
+
+def upload(bucket: Any, scratch: Path, stored: str) -> None:
+    folder, options = scratch / stored, {"args": (stored,), **QUIET}
+    exact = build(slide_by_slide, None, folder / "exact", **options)
+    write_records(exact, folder / "records", stored)
+    options["codecs"] = {"image": JPEG} if stored == "jpeg" else None
+    build(slide_by_slide, None, folder / "plain", **options)
+    build(cohort_source([*range(SLIDES)]), None, folder / "cohort", **options)
+    bucket.put_folder(f"{stored}/records", folder / "records")
     for name in ("plain", "cohort"):
-        copy(scratch / name, bucket.url(name))
-    return cohort
+        copy(folder / name, bucket.url(f"{stored}/{name}"))
 
 
-def compare(bucket: Any, client: str, repeats: int, size: int, exact: float) -> list[list[str]]:
+def measured(bucket: Any, name: str, client: dict[str, str], shard: Any = None) -> Epoch:
+    bucket.take_requests()
+    result = Epoch(*in_new_process(epoch, bucket.url(name), client, shard))
+    return result._replace(fetched=moved(bucket.take_requests()))
+
+
+def compare(bucket: Any, folder: Path, case: Case) -> list[list[str]]:
+    bucket.configure(latency=LATENCY, bandwidth=case.bandwidth)
     results: dict[str, list[Epoch]] = {name: [] for name in READERS}
-    for _ in range(repeats):
+    for _ in range(REPEATS):
         for name, epochs in results.items():
-            bucket.take_requests()
-            result = Epoch(*in_new_process(epoch, bucket.url(name), CLIENTS[client]))
-            epochs.append(result._replace(fetched=fetched(bucket)))
-    rows = []
+            epochs.append(measured(bucket, f"{case.stored}/{name}", case.client))
+    rows, local = [], load(folder / "cohort")
     peer_rates, peer_megabytes, _, _ = zip(*results["records"], strict=True)
     for name, epochs in results.items():
         rates, megabytes, inputs, sizes = zip(*epochs, strict=True)
-        is_ours = name != "records"
-        speed = against(ratio(rates, peer_rates), 1) if is_ours else ""
+        speed = "" if name == "records" else against(ratio(rates, peer_rates), case.target)
         memory = f"{max(megabytes):,.0f}" + missed_if(max(megabytes) > max(peer_megabytes))
-        times_fetched = max(sizes) / size
-        traffic = f"{times_fetched:.2f}x" + missed_if(is_ours and times_fetched > FETCHED_TARGET)
-        mixed = min(inputs) / exact
-        mixing = "" if name == "plain" else f"{mixed:.0%}" + missed_if(mixed < MIXING_TARGET)
-        rows.append([client, READERS[name], spread(rates), speed, memory, traffic, mixing])
+        costs = times(max(sizes), size_of(folder / name)), mixing(min(inputs), local)
+        rows.append([case.name, READERS[name], spread(rates), speed, memory, *costs])
     return rows
 
 
-def other_costs(bucket: Any, size: int) -> list[list[str]]:
-    bucket.take_requests()
-    cache = load(bucket.url("plain"))
-    cache.dataset()
-    rows = [["`load(url).dataset()`", f"{len(bucket.take_requests())} requests"]]
-    cache[5]
-    rows.append(["`cache[5]`", f"{fetched(bucket) / 1e6:.1f} MB"])
-    shares = []
-    for host in range(HOSTS):
-        epoch(bucket.url("plain"), {}, (host, HOSTS))
-        shares.append(fetched(bucket) * HOSTS / size)
-    return [*rows, [f"The most that one of {HOSTS} hosts fetches", f"{max(shares):.2f}x its share"]]
+def of_hosts(bucket: Any, folder: Path) -> list[list[str]]:
+    """A block cache would serve one host what another has fetched, so each has a process."""
+    rows, local = [], load(folder / "cohort")
+    for case, name in zip(CASES[:2], ("plain", "cohort"), strict=True):
+        epochs = [measured(bucket, f"raw/{name}", case.client, (i, HOSTS)) for i in range(HOSTS)]
+        _, _, inputs, sizes = zip(*epochs, strict=True)
+        costs = times(max(sizes) * HOSTS, size_of(folder / name)), mixing(min(inputs), local)
+        rows.append([f"The worst of {HOSTS} hosts: {case.name.lower()} settings", *costs])
+    return rows
 
 
-def measure(scratch: Path, slides: int, repeats: list[int]) -> list[str]:
-    """`repeats` has a number for each of `CLIENTS`."""
+def of_views(bucket: Any, folder: Path) -> list[list[str]]:
+    def sides(cache: Any) -> list[Any]:
+        labels = [{"id": i, "patient": i // 2, "label": i % 10 == 0} for i in range(SLIDES)]
+        return [whole := cache.join(labels, on="id"), *whole.split([0.8, 0.2], by="patient")]
+
+    url = bucket.url("raw/cohort")
+    load(url).tag("first")
+    remote, local = sides(load(url, at="first")), sides(load(folder / "cohort"))
+    weights = np.random.default_rng(0).random(SLIDES * CROPS)
+    uses = {
+        "A tag, with joined labels": (0, {}),
+        "80% of the patients": (1, {}),
+        "20% of the patients": (2, {}),
+        "`weights` from 0 to 1": (0, {"weights": weights}),
+        "`balance`, with a class of 10%": (0, {"balance": "label"}),
+    }
+    rows, size = [], size_of(folder / "cohort") / len(local[0])
+    for name, (side, options) in uses.items():
+        bucket.take_requests()
+        slides = slides_in(remote[side].dataset(batch_size=BATCH, shuffle=True, **options))
+        fetched = moved(bucket.take_requests()) / (size * len(local[side]))
+        rows.append([name, f"{fetched:.2f}x", mixing(distinct(slides), local[side], **options)])
+    return rows
+
+
+def of_calls(bucket: Any) -> list[list[str]]:
+    url, slides = bucket.url("raw/cohort"), [*range(SLIDES)]
+    slides[7] = SLIDES
+    calls = {
+        "`load(url).dataset()`": lambda: load(url).dataset(),
+        "`load(url)[5]`": lambda: load(url)[5],
+        "Replacing an input of 4.5 MB, with no local copy": lambda: build(
+            cohort_source(slides), None, url, args=("raw",), on_stale="rebuild", **QUIET
+        ),
+    }
+    rows = []
+    for name, call in calls.items():
+        bucket.take_requests()
+        call()
+        requests = bucket.take_requests()
+        down, up = (f"{moved(requests, kind) / 1e6:.1f}" for kind in ("read", "upload"))
+        rows.append([name, len(requests), down, up])
+    return rows
+
+
+def measure(scratch: Path) -> list[str]:
+    os.environ["MATERIALIZE_CACHE_DIR"] = str(scratch / "staging")
+    warnings.filterwarnings("ignore", "The bytes of removed")
     with serving() as bucket:
-        cohort = upload(bucket, scratch, slides)
-        size = sum(path.stat().st_size for path in cohort.path.iterdir())
-        shuffled = np.random.default_rng(0).permutation(cohort.column(1))
-        exact = distinct(np.split(shuffled, range(BATCH, len(cohort), BATCH)))
+        for stored in ("raw", "jpeg"):
+            upload(bucket, scratch, stored)
+        os.sync()
+        rows = [row for case in CASES for row in compare(bucket, scratch / case.stored, case)]
         bucket.configure(latency=LATENCY)
-        rows = []
-        for client, times in zip(CLIENTS, repeats, strict=True):
-            rows += compare(bucket, client, times, size, exact) if times else []
-        others = other_costs(bucket, size)
-    header = ["Client's blocks", "Reader", "Samples a second", "Against TFRecords"]
-    header += ["Memory added (MB)", "Fetched", "Inputs in a batch, against an exact shuffle"]
-    return [table(header, rows), table(["From the same bucket", "Cost"], others)]
+        uses = of_hosts(bucket, scratch / "raw") + of_views(bucket, scratch / "raw")
+        calls = of_calls(bucket)
+    costs = ["Fetched, for each byte served", "Inputs in a batch, against an exact shuffle"]
+    header = ["Settings", "Reader", "Samples a second", "Against TFRecords", "Memory added (MB)"]
+    return [
+        table([*header, *costs], rows),
+        table(["An epoch of", *costs], uses),
+        table(["Call", "Requests", "Down (MB)", "Up (MB)"], calls),
+    ]
 
 
-def run(scratch: Path, slides: int = SLIDES, repeats: tuple[int, ...] = (3, 1, 1)) -> list[str]:
-    arguments = json.dumps([slides, repeats])
-    command = isolated(sys.executable, "-m", "benchmarks.bucket", scratch, arguments)
+def run(scratch: Path) -> list[str]:
+    command = isolated(sys.executable, "-m", "benchmarks.bucket", scratch)
     done = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True, check=True)
     return list(json.loads(done.stdout.splitlines()[-1]))
 
@@ -182,4 +285,4 @@ if __name__ == "__main__":
     # Imported by name, so that a new process can find its functions.
     from benchmarks import bucket as module
 
-    print(json.dumps(module.measure(Path(sys.argv[1]), *json.loads(sys.argv[2]))))
+    print(json.dumps(module.measure(Path(sys.argv[1]))))

@@ -35,17 +35,24 @@ COMPARISONS = (
     Comparison(
         "loaders",
         r"^\| Samples a second",
-        {"PyTorch, 224x224x3": (1, 2), "PyTorch, 32x32x3": (3, 4)},
-        ours=r"\*\*`DataLoader",
-        peers="ArrayRecord|litdata",
+        {"PyTorch, 224x224x3": (1,), "PyTorch, 32x32x3": (2,), "PyTorch, JPEG": (3,)},
+        ours=r"\*\*`cache.loader",
+        peers="ArrayRecord|litdata|Mosaic|WebDataset|FFCV",
     ),
     Comparison(
         "bucket",
         "Reader",
         {"tf.data from a bucket": (2,)},
-        ours=r"default \| Ours, `for_each`",
-        peers=r"default \| .*TFRecord",
+        ours=r"TPU's \| Ours, `for_each`",
+        peers=r"TPU's \| .*TFRecord",
         name_column=1,
+    ),
+    Comparison(
+        "streamed",
+        "Reader",
+        {"PyTorch from S3": (1,)},
+        ours="cache.loader",
+        peers="litdata|Mosaic|WebDataset",
     ),
     Comparison(
         "cohort",
@@ -68,6 +75,7 @@ HEADLINES = (
     "tf.data, 224x224x3",
     "PyTorch, 224x224x3",
     "tf.data from a bucket",
+    "PyTorch from S3",
     "Build 32 slow inputs",
     "Fix an input in 1 GB",
 )

@@ -18,10 +18,10 @@ def free(shape: Any, dtype: str = "uint8") -> Iterator[tuple[Any, int]]:
         yield images[i % 16], i
 
 
-def photographs(shape: Any) -> Iterator[tuple[Any, int]]:
+def photographs(shape: Any, seed: int = 0) -> Iterator[tuple[Any, int]]:
     from skimage import data
 
-    slide, rng = data.immunohistochemistry(), np.random.default_rng(0)
+    slide, rng = data.immunohistochemistry(), np.random.default_rng(seed)
     for i in itertools.count():
         top, left = rng.integers(0, len(slide) - shape[0], 2)
         yield slide[top : top + shape[0], left : left + shape[1]], i
