@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import itertools
+import sys
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -109,15 +110,18 @@ class Feed:
 
     def batches(self, tasks: Iterable[Task], finish: Finish) -> Generator[Any, None, None]:
         """In order. An error comes in the place of its batch. Closing this ends the threads."""
+        is_finalizing = sys.is_finalizing
         try:
             for batches, error in self._outcomes(self._claimed(tasks), finish):
                 yield from batches
                 if error:
                     raise error
         finally:
-            self._fetching.shutdown(wait=False, cancel_futures=True)
-            self._reading.shutdown(cancel_futures=True)
-            self._fetching.shutdown()
+            # At exit Python has ended them, and has emptied the modules that this needs.
+            if not is_finalizing():
+                self._fetching.shutdown(wait=False, cancel_futures=True)
+                self._reading.shutdown(cancel_futures=True)
+                self._fetching.shutdown()
 
     def _claimed(self, tasks: Iterable[Task]) -> Iterator[tuple[Task, list[Claim]]]:
         """Runs ahead of the reading. Meanwhile, a piece's next task claims it, and so keeps it."""

@@ -6,7 +6,7 @@ import inspect
 import itertools
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NoReturn
 
 import joblib
 import msgspec
@@ -18,7 +18,13 @@ from materialize.cache.feeding import Feed, Task, is_far
 from materialize.errors import StaleCacheError, UsageError
 from materialize.limits import whole_number
 from materialize.reading.fields import ServedFields, as_str
-from materialize.reading.frameworks import FRAMEWORKS, NumPyArrays, mapped, own_shard
+from materialize.reading.frameworks import (
+    FRAMEWORKS,
+    NumPyArrays,
+    finish_lightnings_resume,
+    mapped,
+    own_shard,
+)
 from materialize.reading.keras_input import KerasInput
 from materialize.reading.padding import weighed_arrays
 from materialize.reading.pieces import Grid
@@ -32,6 +38,8 @@ from materialize.storage.files import round_up
 _MOST_DEFAULT_THREADS = 8
 # The order is worked out for about this many samples at a time.
 _ORDERED_ROWS = 1 << 15
+# Before they train, programs peek at a batch for its shapes. Keras then takes up to three.
+_PEEKED_BATCHES, _MOST_PEEKS = 3, 3
 
 
 def loader_options(batch_size: int | None, options: dict[str, Any]) -> ReadOptions:
@@ -102,15 +110,16 @@ class Loader(KerasInput):
     ) -> None:
         if not isinstance(to, str) or to not in FRAMEWORKS:
             raise UsageError(f"to must be one of {list(FRAMEWORKS)}, got {to!r}.")
-        if transform is not None and not callable(transform):
-            raise UsageError(f"transform must be a function of (sample, rng), got {transform!r}.")
         if threads is None:
             threads = min(joblib.cpu_count(), _MOST_DEFAULT_THREADS)
         self._threads = whole_number("threads", threads, 0, 1024)
         self._fields, self._to, self._device = fields, to, device
         self._weights = weights_of_each(fields.view.count, options.weights, balanced)
-        self._options = replace(options, shuffle=options.shuffle or self._weights is not None)
-        self._transformer = Transformer(transform, fields.schema, options) if transform else None
+        shuffle = options.shuffle or self._weights is not None
+        self._options = replace(options, shuffle=shuffle, start=0)
+        self._transformer = (
+            Transformer(transform, fields.schema, options) if transform is not None else None
+        )
         self._served = (
             self._transformer.fields if self._transformer else ServedFields(fields.schema, options)
         )
@@ -120,9 +129,15 @@ class Loader(KerasInput):
         self._seed = options.shuffle_seed
         is_random = self._options.shuffle or transform
         self._own_seed = framework.drawn_seed() if is_random and self._seed is None else 0
-        # The epoch and the number of the next batch, and whether an iteration has come that far.
-        self._next, self._has_begun = (0, 0), False
         self._resumed: _State | None = None
+        self._go_to(0, options.start)
+
+    def _go_to(self, epoch: int, batch: int) -> None:
+        # The next batch of the iteration under way.
+        self._next = epoch, batch
+        # Where the next iteration starts. None stands for the epoch after that of the last one.
+        self._first: tuple[int, int] | None = self._next
+        self._peeks_left = _MOST_PEEKS
 
     def _epochs(self) -> Epochs:
         options = replace(self._options, shard=self._options.shard or own_shard(self._to))
@@ -151,29 +166,57 @@ class Loader(KerasInput):
 
     def __iter__(self) -> Generator[Any, None, None]:
         plan = self._plan()
-        start, stop = self._steps(plan)
-        self._resumed, self._has_begun = None, True
-        self._next = divmod(start, plan.epochs.elements)
+        start, elements = self._start(plan), plan.epochs.elements
+        length = plan.epochs.length
+        stop = round_up(start + 1, length) if length else None
+        self._next = divmod(start, elements)
+        self._peeks_left -= 1
+        if self._peeks_left < 0:
+            self._first = self._resumed = None
         framework = FRAMEWORKS[self._to](self._device)
         finish = functools.partial(self._finished, plan, framework)
         with contextlib.closing(self._batches(plan, start, stop, finish)) as batches:
-            for step, batch in enumerate(batches, start + 1):
-                self._next = divmod(step, plan.epochs.elements)
+            for taken, batch in enumerate(batches, 1):
+                self._next = divmod(start + taken, elements)
+                if taken > _PEEKED_BATCHES or taken == length:
+                    self._first = self._resumed = None
                 yield framework.received(batch)
+        self._first = self._resumed = None
 
-    def _steps(self, plan: _Plan) -> tuple[int, int | None]:
-        """Where the next iteration starts and stops. Steps count on through the epochs."""
+    def _start(self, plan: _Plan) -> int:
+        """The step at which the next iteration starts. Steps count on through the epochs."""
+        (epoch, batch), elements = self._first or self._next, plan.epochs.elements
         if self._resumed:
             self._check_fits(self._resumed, plan)
-        (epoch, batch), elements = self._next, plan.epochs.elements
-        # With more hosts, a last batch of very few samples is left out.
-        step = epoch * elements + min(batch, elements)
-        is_endless, length = self._options.epochs is None, (self._options.epochs or 1) * elements
-        if self._has_begun:
-            step = round_up(step, length)
-        first = 0 if is_endless and not self._has_begun else step - step % length
-        start = step + self._options.start if step == first else step
-        return start, None if is_endless else first + length
+            # With more hosts, a last batch of very few samples is left out.
+            batch = min(batch, elements)
+        step = epoch * elements + batch
+        return step if self._first else round_up(step, plan.epochs.length or elements)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Makes the next iteration the one of that number. A resume within it still holds.
+
+        Only a loader that is made anew for each epoch needs this. An endless one ignores it.
+        """
+        epoch = whole_number("epoch", epoch, 0, 2**32)
+        finish_lightnings_resume()
+        plan = self._plan()
+        if plan.epochs.length and self._start(plan) // plan.epochs.length != epoch:
+            self._resumed = None
+            self._go_to(epoch * plan.epochs.length // plan.epochs.elements, 0)
+
+    @property
+    def sampler(self) -> "Loader":
+        """Where PyTorch's trainers look for `set_epoch`."""
+        return self
+
+    # They take whatever has a sampler to have this too.
+    batch_sampler = None
+
+    def __getitem__(self, _: object) -> NoReturn:
+        raise UsageError(
+            "A loader gives batches by itself, so loop over it. For a DataLoader, pass the cache."
+        )
 
     def _batches(
         self, plan: _Plan, start: int, stop: int | None, finish: Any
@@ -230,9 +273,9 @@ class Loader(KerasInput):
     def state_dict(self) -> dict[str, Any]:
         """A small JSON value that tells the next batch. It is the same on every host."""
         plan = self._plan()
-        state = _State(
-            self._fields.snapshot, plan.order.name, plan.global_batch, plan.seed, *self._next
-        )
+        more_epochs, batch = divmod(self._next[1], plan.epochs.elements)
+        place = self._next[0] + more_epochs, batch
+        state = _State(self._fields.snapshot, plan.order.name, plan.global_batch, plan.seed, *place)
         return msgspec.structs.asdict(state)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -245,11 +288,12 @@ class Loader(KerasInput):
             raise StaleCacheError(
                 f"The state is of snapshot {resumed.snapshot}, and these samples are "
                 f"{self._fields.snapshot}. Open those samples, with load(path, at=) if they were "
-                "tagged, and make the same view of them. Or start without the state."
+                "tagged, and make the same view of them, with the same joined labels. Or start "
+                "without the state."
             )
         self._check_fits(resumed, self._plan())
         self._resumed, self._seed = resumed, resumed.seed
-        self._next, self._has_begun = (resumed.epoch, resumed.batch), False
+        self._go_to(resumed.epoch, resumed.batch)
 
     def _check_fits(self, state: _State, plan: _Plan) -> None:
         """Between two epochs, anything may change."""
@@ -263,8 +307,9 @@ class Loader(KerasInput):
         if state.batch and state.order != plan.order.name:
             raise UsageError(
                 f"The state is of the order {state.order!r}, and this is {plan.order.name!r}, so "
-                "samples would be lost. Pass the same shuffle=, weights= and balance=. An order in "
-                f"blocks, as from a bucket, also needs the same files. {remedy}"
+                "samples would be lost. Pass the same shuffle=, weights= and balance=, and load "
+                "the cache as before: a bucket is read in blocks, and a whole local copy is not. "
+                f"{remedy}"
             )
 
 

@@ -31,6 +31,7 @@ from materialize.storage.manifest import MANIFEST, Manifest, read_manifest
 from materialize.storage.objects import Listed, ObjectStore
 from materialize.storage.packed import laid_out
 from materialize.storage.packs import PACK_FILE, PACKS, REST
+from materialize.storage.places import is_staging_folder
 from materialize.storage.stores import Store, in_threads
 from materialize.storage.turns import SILENT_SECONDS, turn
 from materialize.storage.verify import wrong_sizes
@@ -125,6 +126,9 @@ def _entry(path: Path) -> Iterator[Entry]:
     state, samples, manifest = _inspect(Folder(path))
     if state == "damaged" and not manifest and files == [path / MANIFEST]:
         return  # A file of the user's that has our name.
+    if is_staging_folder(path) and manifest:
+        # Its other shards lie in the bucket that it has yet to reach.
+        state = "unfinished"
     if is_being_built(path):
         state = "building"
     yield Entry(path, state, samples, manifest, sum(map(_size, files)), last_used)

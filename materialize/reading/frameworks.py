@@ -3,7 +3,9 @@
 It imports neither unless it is asked for that one's arrays.
 """
 
+import itertools
 import sys
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -33,6 +35,16 @@ def own_shard(to: str) -> tuple[int, int]:
 
         return jax.process_index(), jax.process_count()
     return 0, 1
+
+
+def finish_lightnings_resume() -> None:
+    """Has Lightning, if it is the caller, load the states that it still holds for its loaders.
+
+    It forgets them if the model has asked for `estimated_stepping_batches`, as for a schedule. It
+    would then finish the epoch with that epoch's first batches.
+    """
+    for frame, _ in itertools.islice(traceback.walk_stack(sys._getframe()), 4):
+        getattr(frame.f_locals.get("self"), "_load_combined_loader_states", lambda: None)()
 
 
 def mapped(function: Callable[[Any], Any], batch: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from materialize.errors import UsageError
+from materialize.errors import UsageError, warn
 from materialize.limits import whole_number
 from materialize.sampling.options import ReadOptions
 from materialize.schema.fields import Field, Schema, Shape
@@ -43,7 +43,20 @@ def paddings(schema: Schema, served: list[Path], options: ReadOptions) -> dict[P
         has_mask = options.masks and bool(sizes)
         if path in served and (has_mask or field.varies or sizes != field.shape):
             found[path] = Padding(sizes, _filler(name, field.dtype, values.get(path, 0)), has_mask)
+            if has_mask and _pads_only_later_dimensions(field, sizes):
+                warn(
+                    f"The mask of {name!r} covers its first dimension, but pad_to={sizes} pads a "
+                    "later one, so the mask does not show that padding. Put the dimension that "
+                    "varies first, in the source or in a loader's transform."
+                )
     return found
+
+
+def _pads_only_later_dimensions(field: Field, sizes: Shape) -> bool:
+    """What a transform returns has no known shape, and only `sizes` tells."""
+    if field.shape[0] is None:
+        return sizes[0] is not None and None in sizes[1:]
+    return sizes[0] == field.shape[0] and (field.varies or sizes != field.shape)
 
 
 def _shapes_by_path(tree: Tree, pad_to: Any, served: list[Path]) -> dict[Path, Any]:
@@ -60,7 +73,8 @@ def _checked_shape(name: Any, shape: Any, field: Field | None) -> Shape:
     if field is None or not isinstance(shape, tuple | list) or len(shape) != len(field.shape):
         raise UsageError(
             f"pad_to gives {shape!r} for {name!r}, which is {field or 'not one field'}. "
-            "Give one sample's full shape, without the batch dimension."
+            "Give one sample's full shape as a tuple, without the batch dimension: (8000,), or "
+            "(None, 40) for the longest in each batch."
         )
     return tuple(
         own if size is None else whole_number(f"pad_to[{name!r}][{axis}]", size, own or 0, 2**31)

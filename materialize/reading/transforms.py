@@ -1,6 +1,8 @@
 """Turns a loader's stacked fields into a batch: the user's `transform`, and then padding."""
 
+import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -8,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from materialize.errors import SampleError, SourceError
+from materialize.errors import SampleError, SourceError, UsageError
 from materialize.reading.arrays import unstacked
 from materialize.reading.fields import ServedFields
 from materialize.sampling.options import ReadOptions
@@ -23,6 +25,7 @@ class Transformer:
     """`fields` are those that the transform is given. `pad_to` is about those that it returns."""
 
     def __init__(self, transform: Transform, schema: Schema, options: ReadOptions) -> None:
+        _check_arguments(transform)
         self._transform, self._options = transform, options
         self.fields = ServedFields(schema, replace(options, pad_to=None, pad_value=0, masks=False))
 
@@ -75,6 +78,17 @@ class Transformer:
 
 
 _served_fields = functools.lru_cache(16)(ServedFields)
+
+
+def _check_arguments(transform: Transform) -> None:
+    try:
+        # Native functions may have no signature.
+        with contextlib.suppress(ValueError):
+            inspect.signature(transform).bind("sample", "rng")
+    except TypeError:
+        raise UsageError(
+            f"transform must be a function of (sample, rng), got {transform!r}."
+        ) from None
 
 
 def _unusable(index: int, problem: object) -> SampleError:

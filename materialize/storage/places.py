@@ -8,6 +8,7 @@ import errno
 import hashlib
 import importlib.util
 import os
+import re
 import stat
 import sys
 from pathlib import Path
@@ -123,6 +124,10 @@ def default_root() -> Path:
 def staging_folder(store: Store) -> Folder:
     name = hashlib.sha256(store.url.encode()).hexdigest()[:16]
     return Folder(default_root() / f"staging-{name}")
+
+
+def is_staging_folder(path: Path) -> bool:
+    return bool(re.fullmatch("staging-[0-9a-f]{16}", path.name))
 
 
 def empty(staging: Folder) -> None:

@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 
 from materialize import CorruptCacheError, MaterializeWarning, build, concat, for_each, load
-from materialize.maintenance.catalog import prune
+from materialize.maintenance.catalog import find_caches, prune
 from materialize.maintenance.copy import copy
 from materialize.storage.folder import KEPT
 from materialize.storage.manifest import MANIFEST
@@ -227,7 +227,7 @@ def test_an_update_that_tidies_up_makes_again_what_it_finds_damaged(mirror, path
 
 
 def test_work_that_was_staged_goes_on_top_of_what_another_writer_published(
-    mirror, path, calls, monkeypatch
+    mirror, path, calls, monkeypatch, cache_root
 ):
     def make(names, place):
         return cohort.make(cohort.table(names), place, on_stale="rebuild")
@@ -237,6 +237,7 @@ def test_work_that_was_staged_goes_on_top_of_what_another_writer_published(
         patch.setattr(LocalStore, "subfolder", lambda store, name: Refusing(store.path / name))
         with pytest.raises(PermissionError):
             make("abc", mirror)
+    assert [entry.state for entry in find_caches(cache_root)] == ["unfinished"]
     make("abd", path), copy(path, mirror)
     calls.taken()
     updated = make("abcde", mirror)

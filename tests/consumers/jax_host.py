@@ -51,6 +51,8 @@ def main(path, address, index, count):
         "own seeds": train(shuffle_seed=host[0]),
         "loader": cache.loader(8 // host[1], shuffle=True, fields=(1, 1)),
     }
+    resumed = cache.loader(8 // host[1], fields=(1, 1), start=3)
+    datasets["resumed loader"] = resumed
     results = {name: visits(dataset, len(cache)) for name, dataset in datasets.items()}
     results["scores, split by Keras"] = scores(batch_size=4 * host[1])
 

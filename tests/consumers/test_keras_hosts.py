@@ -71,6 +71,10 @@ def test_what_would_lose_samples_is_refused(hosts, way, remedy):
     assert all(remedy in host[way] for host in hosts)
 
 
+def test_fit_resumes_a_loader_though_it_first_peeks(hosts):
+    assert [host["resumed loader"] for host in hosts] == [[1] * 24 + [2] * 40] * 2
+
+
 def test_fit_on_one_process_takes_a_loader(path):
     model = tally(64)
     model.fit(counted(64, path).loader(8, shuffle=True, fields=(1, 1)), epochs=2, verbose=0)

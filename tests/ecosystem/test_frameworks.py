@@ -2,11 +2,13 @@
 
 import collections
 import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 
-from materialize import build, indexed
+from materialize import UsageError, build, indexed
 from tests.support.helpers import ROOT, flip, run_python, write_script
 from tests.support.manual import block
 
@@ -131,3 +133,16 @@ def test_a_checkpoint_of_grains_loader_goes_by_the_samples(run, cache):
             print(error)
     """)
     assert "DataSource in checkpoint does not match" in output
+
+
+def test_an_iterator_that_is_left_at_exit_says_nothing(cache, tmp_path):
+    code = "import torch, materialize; batches = iter(materialize.load('cache').loader(2)); "
+    command = [sys.executable, "-c", code + "next(batches)"]
+    assert subprocess.run(command, cwd=tmp_path, capture_output=True).stderr == b""
+
+
+def test_a_loader_is_no_source_for_a_data_loader(cache):
+    from torch.utils.data import DataLoader
+
+    with pytest.raises(UsageError, match="pass the cache"):
+        next(iter(DataLoader(cache.loader(2))))

@@ -37,7 +37,7 @@ def test_a_trainer_that_stops_and_resumes_gets_each_sample_once_an_epoch(tmp_pat
     counted(64, tmp_path / "cache")
     module = "tests.ecosystem.trainer_host"
     hosts = last_lines(*((module, tmp_path, rank, count) for rank in range(count)))
-    for trainer in ("Lightning", "Accelerate"):
+    for trainer in hosts[0]:
         seen = np.reshape([host[trainer] for host in hosts], (count, 2, 64 // count))
         first, second = (seen[:, epoch].ravel().tolist() for epoch in range(2))
         assert sorted(first) == sorted(second) == [*range(64)], trainer

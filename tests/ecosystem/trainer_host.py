@@ -19,28 +19,35 @@ GLOBAL_BATCH, EPOCHS, STOP = 8, 2, 11
 
 
 class Recorder(lightning.LightningModule):
-    def __init__(self):
+    def __init__(self, has_schedule):
         super().__init__()
-        self.layer, self.seen = torch.nn.Linear(1, 1), []
+        self.layer, self.seen, self.has_schedule = torch.nn.Linear(1, 1), [], has_schedule
 
     def training_step(self, labels, _):
         self.seen += labels.tolist()
         return self.layer(labels[:, None].float()).mean()
 
+    def validation_step(self, labels, _):
+        assert len(labels)
+
     def configure_optimizers(self):
+        if self.has_schedule:
+            assert self.trainer.estimated_stepping_batches
         return torch.optim.SGD(self.parameters(), 0.01)
 
 
-def with_lightning(new_loader, folder, count):
-    def trainer(**limit):
-        quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-        return lightning.Trainer(accelerator="cpu", devices=count, **limit, **quiet, **saving)
+def with_lightning(new_loader, folder, count, stop=None, has_schedule=False):
+    """Without a step to `stop` at, it stops at the first epoch's end."""
 
-    saver = lightning.pytorch.callbacks.ModelCheckpoint(folder, "last", every_n_train_steps=STOP)
-    model, saving = Recorder(), {"callbacks": [saver]}
-    trainer(max_steps=STOP).fit(model, new_loader())
-    saving = {"enable_checkpointing": False}
-    trainer(max_epochs=EPOCHS).fit(model, new_loader(), ckpt_path=folder / "last.ckpt")
+    def fit(checkpoint, **options):
+        quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+        trainer = lightning.Trainer(accelerator="cpu", devices=count, **quiet, **options)
+        trainer.fit(model, new_loader(), new_loader(), ckpt_path=checkpoint)
+
+    saver = lightning.pytorch.callbacks.ModelCheckpoint(folder, "last", every_n_train_steps=stop)
+    model = Recorder(has_schedule)
+    fit(None, callbacks=[saver], **{"max_steps": stop} if stop else {"max_epochs": 1})
+    fit(folder / "last.ckpt", max_epochs=EPOCHS, enable_checkpointing=False)
     return model.seen
 
 
@@ -74,7 +81,10 @@ def main(folder, rank, count):
             "gloo", f"file://{folder}/store", world_size=count, rank=rank
         )
     seen = {
-        "Lightning": with_lightning(new_loader, folder / "lightning", count),
+        "Lightning": with_lightning(new_loader, folder / "a", count, STOP),
+        "with a schedule": with_lightning(new_loader, folder / "b", count, STOP, True),
+        "at the last batch": with_lightning(new_loader, folder / "c", count, 64 // GLOBAL_BATCH),
+        "between epochs": with_lightning(new_loader, folder / "d", count),
         "Accelerate": with_accelerate(new_loader, folder / "accelerate"),
     }
     print(json.dumps(seen), flush=True)

@@ -11,6 +11,7 @@ import pytest
 
 from materialize import (
     CorruptCacheError,
+    MaterializeWarning,
     SampleError,
     SourceError,
     UsageError,
@@ -67,6 +68,13 @@ def test_fields_padding_masks_and_single_samples(cache):
 
 def first_ids(samples):
     yield next(iter(samples.loader(4)))
+
+
+@pytest.mark.parametrize("transform", [None, lambda sample, _: sample])
+def test_a_mask_that_misses_the_padding_warns(stored, transform):
+    pad_to = {"image": (14, None, 3) if transform else (14, 20, 3)}
+    with pytest.warns(MaterializeWarning, match="mask of 'image' covers its first"):
+        list(stored.loader(8, pad_to=pad_to, masks=True, transform=transform))
 
 
 def test_the_samples_that_derive_gives_have_a_loader(stored, path):
@@ -174,6 +182,7 @@ def test_jax_arrays(stored):
         ({"device": "cpu"}, "NumPy has no devices"),
         ({"device": "cpu", "to": "jax"}, "jax.devices"),
         ({"transform": 3}, "function of"),
+        ({"transform": lambda sample: sample}, r"function of \(sample, rng\)"),
         ({"threads": -1}, "threads must be"),
         ({"in_memory": True}, "no option 'in_memory'"),
         ({"num_workers": 2}, "threads="),

@@ -82,11 +82,40 @@ def test_a_state_resumes_at_the_next_batch(stored, epochs, stop):
 
 
 @pytest.mark.parametrize("start", [0, 5, 13, 20, 26, 40])
-def test_start_skips_batches(cache, start):
-    options = {"shuffle": True, "shuffle_seed": 0, "epochs": 2}
-    loader = cache.loader(8, start=start, **options)
-    assert ids(loader) == ids(cache.loader(8, **options))[start:]
-    assert len(loader) == max(26 - start, 0)
+def test_start_skips_batches_once(cache, start):
+    options = {"shuffle": True, "shuffle_seed": 0}
+    loader = cache.loader(8, start=start, epochs=2, **options)
+    stop = (start // 26 + 2) * 26
+    assert ids(loader) + ids(loader) == ids(cache.loader(8, epochs=6, **options))[start:stop]
+    assert len(loader) == 26
+
+
+@pytest.mark.parametrize("step", [0, 5, 12, 13])
+@pytest.mark.parametrize("by_state", [False, True])
+def test_a_peek_before_training_loses_nothing(stored, step, by_state):
+    options = {"shuffle": True, "shuffle_seed": 0}
+    expected = ids(stored.loader(8, epochs=3, **options))
+    loader = stored.loader(8, start=step, **options)
+    if by_state:
+        state, loader = loader.state_dict(), stored.loader(8, shuffle=True)
+        loader.load_state_dict(state)
+    for _ in range(2):
+        assert ids([next(iter(loader))]) == [expected[step]]
+    assert ids(loader) + ids(loader) == expected[step : (step // 13 + 2) * 13]
+
+
+def test_a_loop_of_nothing_but_peeks_moves_on(stored):
+    loader = stored.loader(8, shuffle=True)
+    assert len({tuple(next(iter(loader))["id"]) for _ in range(10)}) == 7
+
+
+def test_set_epoch_picks_an_order_and_keeps_a_resume_within_it(stored):
+    options = {"shuffle": True, "shuffle_seed": 0}
+    expected = ids(stored.loader(8, epochs=3, **options))
+    loader = stored.loader(8, start=18, **options)
+    for epoch, first in [(1, 18), (1, 13), (0, 0), (2, 26)]:
+        loader.sampler.set_epoch(epoch)
+        assert ids(loader) == expected[first : 13 * (epoch + 1)]
 
 
 def test_a_state_that_would_lose_samples_is_refused(stored, path):

@@ -131,7 +131,8 @@ def describe(changes: Sequence[str]) -> str:
 def stale_inputs_error(request: Request, changes: Sequence[str]) -> StaleCacheError:
     return StaleCacheError(
         f"The cache at {request.url} is stale:{describe(changes)}\n"
-        "Pass on_stale='rebuild' to update it, which makes only the new and changed inputs. "
+        "Pass on_stale='rebuild' to update it, which makes only the new and changed inputs, and "
+        "drops removed ones. "
         "Or pass on_stale='reuse' to serve it as it is.",
         changes,
     )
