@@ -264,9 +264,6 @@ class BuildOptions:
         _part,
         Flag("Build share K of M, for `merge`. K is from 0 to M - 1.", metavar="K/M"),
     )
-    devices: Devices | None = _option(
-        None, _devices, Flag("GPUs for the workers, one each in turn.", metavar="all|0,1,...")
-    )
     cache_from: tuple[str, ...] = _option(
         (),
         _places,
@@ -275,6 +272,9 @@ class BuildOptions:
             metavar="FOLDER_OR_URL",
             repeats=True,
         ),
+    )
+    devices: Devices | None = _option(
+        None, _devices, Flag("GPUs for the workers, one each in turn.", metavar="all|0,1,...")
     )
 
 

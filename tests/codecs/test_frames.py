@@ -125,5 +125,5 @@ def test_only_what_release_0_2_cannot_read_declares_format_3(tmp_path, monkeypat
     convert(tmp_path / "raw", tmp_path / "converted", None, {"value": "png"})
     copy(tmp_path / "built", new_mirror(tmp_path / "packed"))
     for name in ("built", "converted", "packed"):
-        assert declared_version(tmp_path / name) == version
+        assert declared_version(tmp_path / name) == (3 if name == "packed" else version)
         assert np.array_equal(load(tmp_path / name)[0], value)

@@ -44,7 +44,8 @@ def limits_of(request: Request, work: Work) -> Limits:
     elif request.n is not None and not request.refresh:
         dropped = draft.replaced - draft.skip
         limits = Limits(samples=max(dropped + request.n, stored))
-    if finished and finished.ended and draft.ended:
+    # A cache that was copied in, or that another writer published, may have other inputs.
+    if finished and finished.lineage == draft.lineage and finished.ended and draft.ended:
         return limits.ending_at(finished.reach)
     if draft.inputs and not request.refresh:
         return limits.ending_at(cursor_of(len(draft.inputs.ids)))

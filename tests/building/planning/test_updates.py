@@ -4,6 +4,7 @@ import contextlib
 import os
 import random
 import shutil
+from unittest import mock
 
 import pandas as pd
 import pytest
@@ -266,3 +267,12 @@ def test_copy_does_not_take_an_update_back(path, tmp_path):
     make(table("abc"), path)
     with pytest.raises(ValueError, match="different cache"):
         copy(older, path)
+
+
+def test_a_shorter_cache_that_is_copied_in_does_not_end_an_unfinished_build(path, tmp_path):
+    make(table("abc"), path)
+    failing = mock.patch("materialize.building.builder.publish", side_effect=OSError)
+    with failing, pytest.raises(OSError):
+        make(table("abc"), path, format="hdf5")
+    copy(make(table("Y"), tmp_path / "other").path, path, overwrite=True)
+    assert slides_in(make(table("abc"), path, on_stale="rebuild")) == "aaabbbccc"
