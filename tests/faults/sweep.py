@@ -162,7 +162,8 @@ def check_rerun(name, scenario, path, clean, where):
     elif name == "refresh":
         assert contents(path) == contents(clean), where
     else:
-        assert objects(path) == objects(clean), where
+        differing = {name for name, _ in objects(path).items() ^ objects(clean).items()}
+        assert not differing, f"{where}: {differing}"
     assert name == "refresh" or not (path / JOURNAL).exists(), where
 
 
