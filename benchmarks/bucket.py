@@ -128,7 +128,9 @@ def epoch(url: str, client: dict[str, str], shard: tuple[int, int] | None = None
         else:
             dataset = load(url).dataset(batch_size=BATCH, shuffle=True, shard=shard)
         started = time.perf_counter()
-        slides = slides_in(dataset)
+        # It is kept, since TensorFlow may wait for its autotuner as it frees an iterator.
+        batches = iter(dataset)
+        slides = slides_in(batches)
         rate = sum(map(len, slides)) / (time.perf_counter() - started)
     return Epoch(rate, memory.megabytes - before, distinct(slides))
 
@@ -206,7 +208,7 @@ def of_hosts(bucket: Any, folder: Path) -> list[list[str]]:
         epochs = [measured(bucket, f"raw/{name}", case.client, (i, HOSTS)) for i in range(HOSTS)]
         _, _, inputs, sizes = zip(*epochs, strict=True)
         costs = times(max(sizes) * HOSTS, size_of(folder / name)), mixing(min(inputs), local)
-        rows.append([f"The worst of {HOSTS} hosts: {case.name.lower()} settings", *costs])
+        rows.append([f"The worst of {HOSTS} hosts: {case.name} settings", *costs])
     return rows
 
 

@@ -29,11 +29,11 @@ from materialize.sampling.indices import Indices, Positions, Weights
 from materialize.sampling.options import Epochs
 from materialize.sampling.stream_order import Objects, Pieces, Rounds, Rows, StreamOrder, starts_run
 from materialize.storage.block import Span, sample_bytes
-from materialize.storage.packs import PACK_BYTES, PACKS, SET_BUNDLES, Packing
+from materialize.storage.packs import PACKS, SET_BUNDLES, Packing
 
 # Rows are mixed in a buffer as large as this many packs, or this many for each row of a batch.
 _LEAST_MIXED_PACKS, _MIXED_PACKS_FOR_A_ROW = 96, 1.5
-_MOST_MIXED_BYTES = 512 << 20
+_LEAST_MIXED_BYTES, _MOST_MIXED_BYTES = 32 << 20, 512 << 20
 
 # A row's vector: its index in the view, its pack, and then its row of the table.
 _INDEX, _PACK, _TABLE = 0, 1, 2
@@ -59,8 +59,8 @@ class StreamReader:
         self.order = StreamOrder(epochs, pieces, objects, weights, size)
         self._rows_at_once = group_rows(fields, size, epochs)
         packs = max(_LEAST_MIXED_PACKS, _MIXED_PACKS_FOR_A_ROW * epochs.options.element_size)
-        pack_bytes = max(objects.bytes.sum() / len(objects.of_pack), PACK_BYTES)
-        mixed = int(min(packs * pack_bytes, _MOST_MIXED_BYTES) // size)
+        pack_bytes = objects.bytes.sum() / len(objects.of_pack)
+        mixed = int(np.clip(packs * pack_bytes, _LEAST_MIXED_BYTES, _MOST_MIXED_BYTES) // size)
         self._mixed_rows = min(max(mixed, 2), epochs.count)
 
     def row_groups(self, seed: tf.Tensor) -> RowGroups:

@@ -29,7 +29,7 @@ from materialize.storage.packs import Packing, encode_pack, new_cutting, plan_pa
 from materialize.storage.publish import publish
 from materialize.storage.stores import LocalStore, Store, in_threads
 from materialize.storage.table import Columns, Table
-from materialize.storage.turns import writers_lock
+from materialize.storage.turns import as_bucket, writers_lock
 from materialize.storage.verify import damage_error
 
 # Up to this size, a cache stays in whole files, which the first release can read too.
@@ -344,20 +344,27 @@ def download(source: Store, shard: Block, names: Collection[str], folder: LocalS
         _unpack(source, shard, packing, names, folder)
         return
     for name in names:
-        file, found = shard.files[name], 0
-        with (
-            replacing(folder.path / name) as written,
-            flushing_meanwhile([Path(written.name)]),
-            contextlib.closing(_ranges(source, name, file.size)) as parts,
-        ):
+        with replacing(folder.path / name) as file, flushing_meanwhile([Path(file.name)]):
             try:
-                for part in parts:
-                    written.write(part)
-                    found = google_crc32c.extend(found, part)
+                _fetch_whole(source, name, shard.files[name].size, file)
             except FileNotFoundError:
                 raise damage_error(source, {name: "is missing"}) from None
-            if found != file.crc32c:
+            if _checksum_so_far(file) != shard.files[name].crc32c:
                 raise damage_error(source, {name: "fails its checksum"})
+
+
+def _fetch_whole(source: Store, name: str, size: int, file: IO[bytes]) -> None:
+    if bucket := as_bucket(source):
+        bucket.copy_to(name, size, file)
+        return
+    with contextlib.closing(_ranges(source, name, size)) as parts:
+        file.writelines(parts)
+
+
+def _checksum_so_far(file: IO[bytes]) -> int:
+    file.flush()
+    with open(file.name, "rb") as written:
+        return checksum(written)
 
 
 def _unpack(
@@ -371,10 +378,8 @@ def _unpack(
         if packing.cut_files & files.keys():
             _write_strips(source, shard, packing, files)
         for name, file in files.items():
-            file.flush()
-            with open(file.name, "rb") as written:
-                if checksum(written) != shard.files[name].crc32c:
-                    raise source.damaged(packing.stored_name(name), "fails its checksum")
+            if _checksum_so_far(file) != shard.files[name].crc32c:
+                raise source.damaged(packing.stored_name(name), "fails its checksum")
     source.downloaded.update({name: shard.files[name] for name in names})
 
 

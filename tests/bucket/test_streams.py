@@ -42,7 +42,8 @@ def caches(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def small_rounds(monkeypatch):
-    monkeypatch.setattr(streams, "PACK_BYTES", PACK_BYTES // 5)
+    monkeypatch.setattr(streams, "_LEAST_MIXED_BYTES", 0)
+    monkeypatch.setattr(streams, "_LEAST_MIXED_PACKS", 20)
     monkeypatch.setattr(stream_order, "_SHUFFLED_ROUND_BYTES", 40_000)
     monkeypatch.setattr(stream_order, "HELD_BYTES", 60_000)
 
