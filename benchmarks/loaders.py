@@ -86,7 +86,8 @@ READERS = {
 }
 REPEATS, SECONDS = 3, 0.5
 MEMMAP_TARGET, THREADS_TARGET, GRAIN_TARGET = 0.75, 1.8, 2
-MEMORY_SAMPLES = (64_000, 640_000)
+# Even the smaller is more than a loader holds.
+MEMORY_SAMPLES = (200_000, 2_000_000)
 COLUMN_SAMPLES, COLUMN_TARGET_SECONDS = 1_000_000, 1
 
 # By reader: its best setting, and its samples a second in each round.

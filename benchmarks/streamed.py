@@ -181,7 +181,7 @@ def upload(url: str, scratch: Path) -> None:
 
 
 def measure(url: str, scratch: Path) -> dict[str, Any]:
-    os.environ["S3_ENDPOINT_URL"] = minio.ENDPOINT
+    os.environ.update(S3_ENDPOINT_URL=minio.ENDPOINT, AWS_ALLOW_HTTP="true")
     folders = (scratch / f"kept-{number}" for number in range(1000))
     processes = {name: Contestant() for name in READERS}
 

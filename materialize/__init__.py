@@ -24,7 +24,7 @@ from materialize.streaming.stream import Stream, StreamStats, stream
 from materialize.tpu.check import check_tpu
 from materialize.tpu.report import TpuProblem, TpuReport
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Cache",
     "CacheNotFoundError",

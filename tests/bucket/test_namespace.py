@@ -40,6 +40,7 @@ def test_a_missing_setting_is_refused(looks_isolated, monkeypatch, name):
 
 
 @pytest.mark.timeout(900)
+@pytest.mark.slow
 def test_with_the_real_client(tmp_path):
     """Runs tests/bucket/inside in one process, since each would have to import TensorFlow."""
     if reason := namespace.why_unavailable():

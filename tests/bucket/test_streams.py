@@ -61,6 +61,7 @@ def ids_in(dataset):
 
 
 @pytest.mark.filterwarnings("ignore:Each epoch would read")
+@pytest.mark.slow
 def test_any_view_on_any_hosts_gives_each_sample_once_and_resumes(caches):
     @settings(max_examples=300 if os.environ.get("SOAK") else 4)
     @given(

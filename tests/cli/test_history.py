@@ -122,6 +122,7 @@ def has_withdrawn(path):
 
 
 @pytest.mark.parametrize("in_bucket", [False, True])
+@pytest.mark.slow
 def test_a_patient_who_withdraws_is_gone_after_compact(path, tmp_path, format, in_bucket):
     update(["a", WITHDRAWN, "b"], new_mirror(path) if in_bucket else path, format=format)
     update(["c", "a", WITHDRAWN, "b"], path)

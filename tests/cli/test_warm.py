@@ -210,6 +210,7 @@ def test_key_starts_with_the_digest(cli, project, drawn):
 
 
 @pytest.mark.parametrize("flags", ["", "--independent --workers 2"])
+@pytest.mark.slow
 def test_a_source_that_imports_tensorflow_makes_no_noise(project, flags):
     write_script(
         "spec.py",

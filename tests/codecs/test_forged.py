@@ -16,6 +16,7 @@ from tests.support.helpers import ROOT, run_python
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 def test_forged_values_are_refused_under_a_memory_cap(tmp_path):
     report = json.loads(run_python("-m", "tests.codecs.forgeries", tmp_path, cwd=ROOT))
     outcomes = report["outcomes"]

@@ -48,6 +48,7 @@ def both_ways(field, arrays):
 
 @pytest.mark.parametrize("dtype", ["uint8", "uint16", "int16"])
 @pytest.mark.parametrize("shape", [(9, 20), (9, 20, 3), *SHAPES], ids=str)
+@pytest.mark.slow
 def test_png_is_exact(shape, dtype):
     arrays = [noise(shape, dtype), noise(shape, dtype)[::-1]]
     for declared in (shape, (None, *shape[1:])):

@@ -13,6 +13,8 @@ import tensorflow as tf
 from tests.support.caches import counted, store
 from tests.support.helpers import ROOT, labels, run_python, running_python
 
+pytestmark = pytest.mark.slow
+
 ALL = list(range(25))
 PROCESS = "-m", "tests.consumers.processes"
 

@@ -16,6 +16,8 @@ from tests.support.caches import counted
 from tests.support.helpers import ROOT, running_python
 from tests.support.manual import block
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def recent_jax():

@@ -28,6 +28,7 @@ def runs(cache, tmp_path_factory):
     return rest, json.loads(output)
 
 
+@pytest.mark.slow
 def test_restored_iterators_go_on_as_if_unbroken(runs):
     rest, other = runs
     assert all(25 < len(seen) < 50 for seen in rest.values())

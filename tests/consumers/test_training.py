@@ -25,6 +25,7 @@ def test_fit_on_tensorflow(cache):
     assert loss[-1] < loss[0]
 
 
+@pytest.mark.slow
 def test_fit_on_jax_over_four_devices(cache):
     env = {
         **os.environ,

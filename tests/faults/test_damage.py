@@ -159,6 +159,7 @@ def builds_or_refuses(make_it, most, outcomes):
 
 
 @pytest.mark.parametrize(("name", "examples"), [("finished", 300), ("cohort", 150)])
+@pytest.mark.slow
 def test_a_forged_manifest(originals, name, examples):
     outcomes = collections.Counter()
 
@@ -222,6 +223,7 @@ def test_a_manifest_past_its_limit_is_neither_read_nor_written(path, monkeypatch
         load(path)
 
 
+@pytest.mark.slow
 def test_a_forged_journal(originals):
     outcomes = collections.Counter()
 

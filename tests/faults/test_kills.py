@@ -65,6 +65,8 @@ import os, sys, time, materialize
 from materialize.building.assembly import merger
 from tests.support.packs import shrink_packs
 
+pytestmark = pytest.mark.slow
+
 def crops(slide, rng):
     for number in range(5):
         time.sleep(0.01)

@@ -13,6 +13,7 @@ STRIDE = 53
 
 
 @pytest.mark.parametrize("scenario", list(scenarios("tf", origin=None)))
+@pytest.mark.slow
 def test_any_failed_file_operation_leaves_the_old_state_or_the_new(scenario, format):
     stride = 1 if os.environ.get("SOAK") else STRIDES.get(scenario, STRIDE)
     arguments = scenario, format, stride, SEED

@@ -85,6 +85,7 @@ def test_its_second_stages_are_hits_until_their_samples_differ(run, tmp_path):
     assert {name: contents(tmp_path / name) for name in before} == before
 
 
+@pytest.mark.slow
 def test_it_reads_and_extends_a_cache_with_digests_and_raw_checks(run):
     run("current", f"{FIRST_STAGE}\nmake('tiles', 'ab')")
     assert run("released", READ_AND_EXTEND, "abc") == ["6", "9"]

@@ -18,6 +18,7 @@ def first(tmp_path_factory):
 
 
 @pytest.mark.parametrize("n", pins.SIZES)
+@pytest.mark.slow
 def test_seeded_orders(first, n):
     for reading in pins.READINGS:
         assert pins.orders(first(n), reading) == PINNED[f"order of {n}, {reading}"], reading

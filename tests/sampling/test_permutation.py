@@ -57,6 +57,7 @@ def test_other_sizes_keep_tensorflows_own_order(count):
     assert np.array_equal(exact(count, positions), released)
 
 
+@pytest.mark.slow
 def test_datasets_serve_each_of_such_a_size_once(path, monkeypatch):
     source = indexed(lambda i: np.arange(i * 4096, (i + 1) * 4096, dtype=np.int32))
     cache = build(source, EDGE, path, batched=True, workers=1, progress=False)

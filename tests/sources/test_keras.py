@@ -88,6 +88,7 @@ def test_epochs_follow_each_other_and_leave_the_users_object_alone(path, tmp_pat
     assert source.epoch == 0
 
 
+@pytest.mark.slow
 def test_keras_sources_give_the_same_files_on_two_workers(tmp_path):
     sources = {"epochs": Epochal(Log(tmp_path / "log")), "flow": augmented()}
     for (name, source), workers in itertools.product(sources.items(), (1, 2)):

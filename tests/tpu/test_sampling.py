@@ -46,6 +46,7 @@ def test_the_worker_reads_a_padded_view_in_ranges(worker, both, monkeypatch):
     assert (numbers[:3].tolist(), weight.tolist()) == ([5, 6, 4], [1, 1, 1, 0])
 
 
+@pytest.mark.slow
 def test_fifty_million_selected_samples_fit_in_the_graph(worker, both):
     count = 50_000_000
     view = both.select(np.tile(np.int32([7, 1, 13, 8]), count // 4))

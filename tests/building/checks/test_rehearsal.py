@@ -66,6 +66,7 @@ print(materialize.build(source, 6, sys.argv[1], workers=2)[5].shape)
 """
 
 
+@pytest.mark.slow
 def test_a_keras_setting_made_in_the_script_holds(path):
     assert run_python("-c", KERAS_SETTING, path) == "(3, 8, 6)\n"
 

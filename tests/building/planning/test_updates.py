@@ -196,6 +196,7 @@ def test_an_updated_cache_is_repaired(path, calls):
     assert calls.taken() == "c"
 
 
+@pytest.mark.slow
 def test_the_cost_of_an_update_follows_the_change(path, tmp_path):
     rng, bucket = random.Random(0), tmp_path / "bucket"
     slides = table([f"s{i}" for i in range(200)], crops=4, width=300)
