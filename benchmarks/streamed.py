@@ -4,6 +4,7 @@ The server shares the cores, so this shows what a sample costs them, and not wha
 Each reader has a process of its own, and is measured at the best of a few settings.
 """
 
+import contextlib
 import datetime
 import functools
 import json
@@ -53,6 +54,10 @@ def ours(url: str, folder: Path) -> Iterable[Any]:
 
 
 def litdata(url: str, folder: Path, chunk: int, workers: int) -> Iterable[Any]:
+    from litdata.streaming import downloader
+
+    # Its fastest client has no public setting for a server without TLS.
+    downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True
     options = {"cache_dir": str(folder), "max_cache_size": LIMIT, "max_pre_download": 4}
     return peers.litdata_epoch(f"{url}/litdata-{chunk}", IMAGES, workers, **options)
 
@@ -112,7 +117,7 @@ def _labels_of_an_epoch(name: str, *args: Any, **setting: Any) -> tuple[float, f
     __import__(module or "torch")
     started, labels = time.perf_counter(), []
     for _, own in READERS[name](*args, **setting):
-        labels.append(own.tolist())
+        labels.append(np.asarray(own).tolist())
         if len(labels) == 1:
             first_batch = time.perf_counter() - started
     return time.perf_counter() - started, first_batch, labels
@@ -181,11 +186,15 @@ def upload(url: str, scratch: Path) -> None:
 
 
 def measure(url: str, scratch: Path) -> dict[str, Any]:
-    os.environ.update(S3_ENDPOINT_URL=minio.ENDPOINT, AWS_ALLOW_HTTP="true")
+    os.environ["S3_ENDPOINT_URL"] = minio.ENDPOINT
     folders = (scratch / f"kept-{number}" for number in range(1000))
     processes = {name: Contestant() for name in READERS}
 
     def trial(name: str, setting: dict[str, Any]) -> Epoch:
+        # Now and then, a worker of Mosaic's reads a shard that another is still writing.
+        for _ in range(5 * (READERS[name] is mosaic)):
+            with contextlib.suppress(IndexError, ValueError):
+                return first_epoch(processes[name], name, url, next(folders), setting)
         return first_epoch(processes[name], name, url, next(folders), setting)
 
     best = {
