@@ -117,8 +117,9 @@ class Folder:
 @pytest.mark.parametrize("library", READERS)
 def test_a_replaced_file_is_stale_in_each_kind_of_source(library, tmp_path):
     suffix, write, read = READERS[library]
-    folder = Folder(tmp_path / "data", suffix, read)
-    folder.root.mkdir()
+    # Deep enough that the number which ends `tmp_path` is not taken for an input's.
+    folder = Folder(tmp_path / "project" / "data", suffix, read)
+    folder.root.mkdir(parents=True)
     for index in range(3):
         write(f"{folder.root}/item_{index}.{suffix}", 10)
     sources = {
