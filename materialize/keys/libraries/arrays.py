@@ -74,7 +74,7 @@ def _array(value: Any) -> Any:
     dtype = value.dtype
     is_plain = type(value) in (np.ndarray, np.memmap) or isinstance(value, np.generic)
     if is_plain and dtype.kind not in "OUT" and not dtype.hasobject:
-        stored = ArrayBytes(np.asarray(value))
+        stored = ArrayBytes(_without_padding(value))
         has_more = dtype.names or dtype.metadata
         return Annotated(stored, (str(dtype), _metadata(dtype))) if has_more else stored
     if isinstance(value, np.generic) and not dtype.names:
@@ -88,6 +88,14 @@ def _array(value: Any) -> Any:
         return Annotated(items, str(dtype) if dtype.names else _metadata(dtype))
     # A subclass may keep a unit, or a voxel's size, in attributes.
     return Annotated(items, (type(value), str(dtype), getattr(value, "__dict__", None)))
+
+
+def _without_padding(value: Any) -> NDArray[Any]:
+    """On x86 a long double fills only ten of its bytes, and the rest hold whatever was there."""
+    array = np.asarray(value)
+    if isinstance(value, np.longdouble | np.clongdouble) and np.finfo(np.longdouble).nmant == 63:
+        array.reshape(1).view(np.uint8).reshape(-1, np.longdouble().itemsize)[:, 10:] = 0
+    return array
 
 
 def _metadata(dtype: np.dtype[Any]) -> Any:
