@@ -208,7 +208,8 @@ def of_hosts(bucket: Any, folder: Path) -> list[list[str]]:
         epochs = [measured(bucket, f"raw/{name}", case.client, (i, HOSTS)) for i in range(HOSTS)]
         _, _, inputs, sizes = zip(*epochs, strict=True)
         costs = times(max(sizes) * HOSTS, size_of(folder / name)), mixing(min(inputs), local)
-        rows.append([f"The worst of {HOSTS} hosts: {case.name} settings", *costs])
+        settings = case.name[0].lower() + case.name[1:]
+        rows.append([f"The worst of {HOSTS} hosts: {settings} settings", *costs])
     return rows
 
 
