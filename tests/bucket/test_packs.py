@@ -282,7 +282,7 @@ def crops(slide, rng):
 
 
 def test_batches_of_a_cohort_hold_as_many_inputs_as_an_exact_shuffle(path, mirror, monkeypatch):
-    monkeypatch.setattr("materialize.reading.streams.PACK_BYTES", 2000)
+    monkeypatch.setattr("materialize.reading.streams._LEAST_MIXED_BYTES", 0)
     local = build(for_each(range(150), crops), None, path, workers=1, progress=False)
     copy(path, mirror)
 

@@ -7,11 +7,14 @@ import tempfile
 import time
 
 import numpy as np
+import pytest
 
 from materialize import CacheNotFoundError, build, indexed, load
 from tests.faults.seed import SEED
 from tests.support.helpers import ROOT, Log, contents, plain, run_python, running_python, wait_for
 from tests.support.packs import new_mirror
+
+pytestmark = pytest.mark.slow
 
 KILLS = 100 if os.environ.get("SOAK") else 4
 BUILDER = """
@@ -64,8 +67,6 @@ COHORT_BUILDER = """
 import os, sys, time, materialize
 from materialize.building.assembly import merger
 from tests.support.packs import shrink_packs
-
-pytestmark = pytest.mark.slow
 
 def crops(slide, rng):
     for number in range(5):
