@@ -297,7 +297,9 @@ class CacheAndFiles(RuleBasedStateMachine):
         if at is not None:
             action = functools.partial(self.build, bucket, n)
             assert run_with(Fault(self.root, at, "death"), action) != CRASHED
-        samples = plain(self.checked_build(bucket, n))
+        self.checked_build(bucket, n)
+        # It may hold more than `n`.
+        samples = plain(load(bucket))
         cache = load(bucket, local=self.root / "kept", local_limit=limit)
         assert sorted(plain(cache.loader(None, shuffle=True))) == sorted(samples)
 
