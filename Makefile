@@ -74,7 +74,7 @@ ENCODER := $(ECOSYSTEM_VENV)/resnet18/model.safetensors
 $(ENCODER): | $(ECOSYSTEM_VENV)/installed
 	$(ECOSYSTEM_VENV)/bin/hf download timm/resnet18.a1_in1k $(@F) --local-dir $(@D)
 
-test-ecosystem: $(ECOSYSTEM_VENV)/installed $(ENCODER)
+test-ecosystem: $(ECOSYSTEM_VENV)/installed $(ENCODER) programs
 	$(ECOSYSTEM_VENV)/bin/python -m pytest -q -n 2 tests/ecosystem
 
 # The main job, from a wheel of the working tree, with nothing installed that it does not require.
