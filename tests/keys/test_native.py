@@ -199,11 +199,17 @@ def test_what_the_source_writes_natively_is_no_data(data, path):
     assert list(build(indexed(through_a_file), 3, path, workers=1)) == [0, 1, 2]
 
 
+def open_listeners():
+    descriptors = Path("/proc/self/fd").iterdir()
+    return {one for one in descriptors if one.is_symlink() and "notify" in os.readlink(one)}
+
+
 def test_a_build_closes_what_it_listened_with(data, path):
     write(data / "a.wav")
-    build(indexed(lambda i: first_byte(data / "a.wav")), 2, path, workers=1)
-    descriptors = Path("/proc/self/fd").iterdir()
-    assert not [one for one in descriptors if one.is_symlink() and "notify" in os.readlink(one)]
+    before = open_listeners()
+    source = indexed(lambda i: (first_byte(data / "a.wav"), len(open_listeners())))
+    assert build(source, 2, path, workers=1)[0][1] > len(before)
+    assert open_listeners() <= before
 
 
 def test_a_download_in_a_hidden_folder_counts(tmp_path, path, monkeypatch):

@@ -53,7 +53,7 @@ def test_slow_items_after_quick_ones_are_shared_out(tmp_path):
     try:
         outcome = run_task(job, Task(task.items, restart=False, seconds=-1))
     finally:
-        tasks.producer_of(job).source.close()
+        tasks.close_producer()
     assert (outcome.drawn, outcome.failure) == (1, None)
 
     schedule.finished(outcome._replace(seconds=5))
