@@ -1,4 +1,3 @@
-import threading
 import warnings
 
 import numpy as np
@@ -41,7 +40,3 @@ def checked(batches):
                 assert np.array_equal(batch[name][row], value), (number, name)
             numbers.append(number)
     return numbers
-
-
-def our_threads():
-    return [one.name for one in threading.enumerate() if one.name.startswith("materialize-")]

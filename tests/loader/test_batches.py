@@ -3,6 +3,7 @@
 import itertools
 import pickle
 import shutil
+import threading
 
 import jax
 import ml_dtypes
@@ -20,8 +21,15 @@ from materialize import (
     derive,
     load,
 )
-from tests.loader.samples import COUNT, checked, flat, ids, our_threads, records
+from tests.loader.samples import COUNT, checked, flat, ids, records
 from tests.support.helpers import flip, run_python
+
+
+@pytest.fixture
+def our_threads():
+    """Lists those that this test has started. Another's may wait for a garbage collection."""
+    earlier = set(threading.enumerate())
+    return lambda: [one for one in {*threading.enumerate()} - earlier if "materialize-" in one.name]
 
 
 @pytest.mark.parametrize("threads", [0, 1, 3])
@@ -128,7 +136,7 @@ def test_padding_follows_the_transform(stored):
         (lambda: {"id": [1]}, SampleError, "sample 42 .* for sample 40"),
     ],
 )
-def test_a_failing_transform_names_the_sample(stored, result, error, text):
+def test_a_failing_transform_names_the_sample(stored, result, error, text, our_threads):
     def transform(sample, rng):
         return result() if sample["id"] == 42 else {"id": sample["id"]}
 
@@ -140,7 +148,7 @@ def test_a_failing_transform_names_the_sample(stored, result, error, text):
 
 @pytest.mark.parametrize("limit", [None, 0, "1MB"])
 def test_damage_names_the_sample_and_the_file_after_the_batches_before_it(
-    stored, path, tmp_path, limit
+    stored, path, tmp_path, limit, our_threads
 ):
     shutil.copytree(stored.path, path)
     cache = load(path, local=None if limit is None else tmp_path / "kept", local_limit=limit)
@@ -152,7 +160,7 @@ def test_damage_names_the_sample_and_the_file_after_the_batches_before_it(
     assert checked(seen) == list(range(8)) and not our_threads()
 
 
-def test_leaving_early_leaves_no_thread(cache):
+def test_leaving_early_leaves_no_thread(cache, our_threads):
     for _ in cache.loader(2, epochs=None, threads=3):
         assert our_threads()
         break
