@@ -67,6 +67,11 @@ def test_an_account_with_object_permissions_only_builds_extends_and_reads(bucket
     assert sorted(labels(load(url).dataset(shuffle=True, batch_size=5))) == ALL[:12]
 
 
+def test_a_public_bucket_is_told_not_to_serve_an_old_manifest(bucket, url, name):
+    counted(3, url)
+    assert bucket.cache_control_of(f"{name}/{MANIFEST}") == "no-cache"
+
+
 def test_a_url_with_an_empty_folder_name_is_written_where_the_graph_reads(
     bucket, name, monkeypatch
 ):
