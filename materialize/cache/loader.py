@@ -59,6 +59,29 @@ class _State(msgspec.Struct, frozen=True):
     batch: Count
 
 
+class _Position:
+    """Where a loader stands. A place is an epoch, and a batch in it."""
+
+    def __init__(self, epoch: int, batch: int, resumed: _State | None = None) -> None:
+        # The next batch of the iteration under way.
+        self.next = epoch, batch
+        # Where the next iteration starts. None stands for the epoch after that of the last one.
+        self.first: tuple[int, int] | None = self.next
+        # The state that `first` came from.
+        self.resumed = resumed
+        self._peeks_left = _MOST_PEEKS
+
+    def begin_iteration(self, place: tuple[int, int]) -> None:
+        self.next = place
+        self._peeks_left -= 1
+        if self._peeks_left < 0:
+            self.move_on()
+
+    def move_on(self) -> None:
+        """The iteration under way is no peek, so the next one does not repeat it."""
+        self.first = self.resumed = None
+
+
 @dataclass(frozen=True)
 class _Plan:
     """What this host serves."""
@@ -129,15 +152,7 @@ class Loader(KerasInput):
         self._seed = options.shuffle_seed
         is_random = self._options.shuffle or transform
         self._own_seed = framework.drawn_seed() if is_random and self._seed is None else 0
-        self._resumed: _State | None = None
-        self._go_to(0, options.start)
-
-    def _go_to(self, epoch: int, batch: int) -> None:
-        # The next batch of the iteration under way.
-        self._next = epoch, batch
-        # Where the next iteration starts. None stands for the epoch after that of the last one.
-        self._first: tuple[int, int] | None = self._next
-        self._peeks_left = _MOST_PEEKS
+        self._position = _Position(0, options.start)
 
     def _epochs(self) -> Epochs:
         options = replace(self._options, shard=self._options.shard or own_shard(self._to))
@@ -169,29 +184,27 @@ class Loader(KerasInput):
         start, elements = self._start(plan), plan.epochs.elements
         length = plan.epochs.length
         stop = round_up(start + 1, length) if length else None
-        self._next = divmod(start, elements)
-        self._peeks_left -= 1
-        if self._peeks_left < 0:
-            self._first = self._resumed = None
+        self._position.begin_iteration(divmod(start, elements))
         framework = FRAMEWORKS[self._to](self._device)
         finish = functools.partial(self._finished, plan, framework)
         with contextlib.closing(self._batches(plan, start, stop, finish)) as batches:
             for taken, batch in enumerate(batches, 1):
-                self._next = divmod(start + taken, elements)
+                self._position.next = divmod(start + taken, elements)
                 if taken > _PEEKED_BATCHES or taken == length:
-                    self._first = self._resumed = None
+                    self._position.move_on()
                 yield framework.received(batch)
-        self._first = self._resumed = None
+        self._position.move_on()
 
     def _start(self, plan: _Plan) -> int:
         """The step at which the next iteration starts. Steps count on through the epochs."""
-        (epoch, batch), elements = self._first or self._next, plan.epochs.elements
-        if self._resumed:
-            self._check_fits(self._resumed, plan)
+        position, elements = self._position, plan.epochs.elements
+        epoch, batch = position.first or position.next
+        if position.resumed:
+            self._check_fits(position.resumed, plan)
             # With more hosts, a last batch of very few samples is left out.
             batch = min(batch, elements)
         step = epoch * elements + batch
-        return step if self._first else round_up(step, plan.epochs.length or elements)
+        return step if position.first else round_up(step, plan.epochs.length or elements)
 
     def set_epoch(self, epoch: int) -> None:
         """Makes the next iteration the one of that number. A resume within it still holds.
@@ -202,8 +215,7 @@ class Loader(KerasInput):
         finish_lightnings_resume()
         plan = self._plan()
         if plan.epochs.length and self._start(plan) // plan.epochs.length != epoch:
-            self._resumed = None
-            self._go_to(epoch * plan.epochs.length // plan.epochs.elements, 0)
+            self._position = _Position(epoch * plan.epochs.length // plan.epochs.elements, 0)
 
     @property
     def sampler(self) -> "Loader":
@@ -273,8 +285,8 @@ class Loader(KerasInput):
     def state_dict(self) -> dict[str, Any]:
         """A small JSON value that tells the next batch. It is the same on every host."""
         plan = self._plan()
-        more_epochs, batch = divmod(self._next[1], plan.epochs.elements)
-        place = self._next[0] + more_epochs, batch
+        epoch, batch = self._position.next
+        place = divmod(epoch * plan.epochs.elements + batch, plan.epochs.elements)
         state = _State(self._fields.snapshot, plan.order.name, plan.global_batch, plan.seed, *place)
         return msgspec.structs.asdict(state)
 
@@ -292,8 +304,8 @@ class Loader(KerasInput):
                 "without the state."
             )
         self._check_fits(resumed, self._plan())
-        self._resumed, self._seed = resumed, resumed.seed
-        self._go_to(resumed.epoch, resumed.batch)
+        self._seed = resumed.seed
+        self._position = _Position(resumed.epoch, resumed.batch, resumed)
 
     def _check_fits(self, state: _State, plan: _Plan) -> None:
         """Between two epochs, anything may change."""
