@@ -43,7 +43,8 @@ test-s3: $(VENV)/test.installed programs
 	$(BIN)/python -m tests.bucket.namespace $(BIN)/python -m pytest -q tests/bucket/s3/check_*.py
 
 soak: $(VENV)/test.installed
-	SOAK=1 $(BIN)/python -m pytest -q -n 2 --timeout 0 tests/faults tests/sampling/test_permutation.py
+	SOAK=1 $(BIN)/python -m pytest -q -n 2 --timeout 0 tests/faults \
+		tests/sampling/test_permutation.py tests/bucket/test_streams.py
 
 bench: $(VENV)/bench.installed $(VENV)/demo.installed $(PEERS_VENV)/installed programs
 	$(BIN)/python -m compileall -q materialize

@@ -20,7 +20,7 @@ from unittest import mock
 from benchmarks import loader_peers, workloads
 from benchmarks.contestant import Contestant
 from benchmarks.measure import in_ecosystem, interleaved
-from benchmarks.report import against, ratio, spread, table
+from benchmarks.report import against, print_verdicts, ratio, spread, table
 from materialize import build, load
 
 N, SHARDS, BATCHES = 8192, 8, (64, 512)
@@ -121,7 +121,8 @@ def run(scratch: Path) -> list[str]:
     for of in columns.values():
         fastest = max((of[reader] for reader in of if reader != OURS), key=statistics.median)
         verdicts.append(against(ratio(of[OURS], fastest), TARGET))
-    return [table(["Samples a second, by allocator and batch", *columns], [*rows, verdicts])]
+    print_verdicts(["Ratio", *columns], [verdicts])
+    return [table(["Samples a second, by allocator and batch", *columns], rows)]
 
 
 if __name__ == "__main__":

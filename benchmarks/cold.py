@@ -14,7 +14,7 @@ import psutil
 
 from benchmarks import workloads
 from benchmarks.measure import PeakMemory, drop_from_page_cache, in_new_process
-from benchmarks.report import against, missed_if, table
+from benchmarks.report import against, missed_if, print_verdicts, table
 from materialize import build, concat, for_each, load
 
 SHAPES = workloads.LARGE, (64, 64, 3)
@@ -79,11 +79,11 @@ def measure(scratch: Path, shape: tuple[int, ...], total_bytes: float) -> str:
         against(blocks["rate"] / in_order["rate"], SPEED_TARGET) + " of in order",
         f"{blocks['bytes']:.2f}x" + missed_if(blocks["bytes"] > BYTES_TARGET),
         against(blocks["inputs"] / exact["inputs"], INPUTS_TARGET) + " of exact",
-        "",
     ]
     title = f"{len(paths) * part_bytes / 1e9:.0f} GB of {'x'.join(map(str, shape))}"
     header = [title, "Samples a second", "Bytes read", "Inputs in a batch", "Private MB added"]
-    return table(header, [*rows, verdicts])
+    print_verdicts(header[:-1], [verdicts])
+    return table(header, rows)
 
 
 def run(scratch: Path) -> list[str]:

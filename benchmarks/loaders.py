@@ -33,7 +33,7 @@ from benchmarks.measure import (
     private_megabytes,
     read_into_page_cache,
 )
-from benchmarks.report import against, missed_if, ratio, spread, table
+from benchmarks.report import against, missed_if, print_verdicts, ratio, spread, table
 from materialize import build, load
 
 
@@ -264,9 +264,9 @@ def tables(
     column = statistics.median(next(iter(seconds.values())))
     timings[0][1] += missed_if(column >= COLUMN_TARGET_SECONDS)
     sizes = [f"{count:,} samples" for count in MEMORY_SAMPLES]
+    print_verdicts(["Ratio", *rates], ([row, *(of[row] for of in verdicts)] for row in verdicts[0]))
     return [
         table(["Samples a second, each at its best setting", *rates], rows),
-        table(["Ratio", *rates], ([row, *(of[row] for of in verdicts)] for row in verdicts[0])),
         table(["Memory that a loader adds at 32x32x3 (MB)", *sizes], memory),
         table([f"Of {COLUMN_SAMPLES:,} samples", "Seconds"], timings),
     ]

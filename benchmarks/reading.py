@@ -13,7 +13,7 @@ import tensorflow as tf
 from benchmarks import peers, workloads
 from benchmarks.contestant import Contestant
 from benchmarks.measure import interleaved
-from benchmarks.report import against, ratio, spread, table
+from benchmarks.report import against, print_verdicts, ratio, spread, table
 from materialize import build, load
 
 # The source, n, and the targets when shuffled and when unbatched.
@@ -93,4 +93,5 @@ def run(scratch: Path) -> list[str]:
             )
             unbatched.append(against(ratio(ours, stock), targets[1]))
         verdicts += [shuffled, unbatched]
-    return [table(["Ratio", *rates], verdicts), table(["Samples a second", *rates], rows)]
+    print_verdicts(["Ratio", *rates], verdicts)
+    return [table(["Samples a second", *rates], rows)]

@@ -33,6 +33,11 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
 
 
+def print_verdicts(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Ratios beside their targets. The page has the figures that they come from, and not them."""
+    print(table(header, rows), flush=True)
+
+
 def new_figure(columns: int, height: float) -> Any:
     import matplotlib
 

@@ -12,7 +12,7 @@ from typing import Any
 from benchmarks import workloads
 from benchmarks.contestant import Contestant
 from benchmarks.measure import interleaved, read_into_page_cache
-from benchmarks.report import against, missed_if, ratio, spread, table
+from benchmarks.report import against, missed_if, print_verdicts, ratio, spread, table
 from materialize import build, load
 
 WORKLOADS = {
@@ -50,7 +50,7 @@ def write_seconds(path: Path, shape: Any, n: int, shards: int) -> float:
     return time.perf_counter() - started
 
 
-def measure(folder: Path, name: str, shape: Any, n: int) -> list[list[str]]:
+def measure(folder: Path, name: str, shape: Any, n: int) -> list[str]:
     paths = {shards: folder / str(shards) for shards in SHARDS}
     writing = {shards: write_seconds(path, shape, n, shards) for shards, path in paths.items()}
     os.sync()
@@ -62,22 +62,23 @@ def measure(folder: Path, name: str, shape: Any, n: int) -> list[list[str]]:
             process.enter(shuffled, path)
             trials[shards] = functools.partial(process.rate, "shuffled", EPOCHS * n)
         rates = interleaved(trials, REPEATS)
-    return [
+    verdicts = [
         [
             f"{name}, {shards}",
-            spread(rates[shards]),
             against(ratio(rates[shards], rates[1]), TARGET),
             f"{first[shards]:.2f}" + missed_if(first[shards] > FIRST_BATCH_TARGET_SECONDS),
             f"{writing[shards]:.1f}",
         ]
         for shards in SHARDS
     ]
+    print_verdicts(["Shards", "Against one shard", "First batch (s)", "Writing (s)"], verdicts)
+    return [name, *(spread(rates[shards]) for shards in SHARDS), f"{max(first.values()):.2f}"]
 
 
 def run(scratch: Path) -> list[str]:
     rows = []
     for name, (shape, n) in WORKLOADS.items():
-        rows += measure(scratch / "data", name, shape, n)
+        rows.append(measure(scratch / "data", name, shape, n))
         shutil.rmtree(scratch / "data")
-    header = ["Samples, shards", "Samples a second", "Against one shard", "First batch (s)"]
-    return [table([*header, "Writing (s)"], rows)]
+    header = ["Samples a second, by shards", *map(str, SHARDS), "Slowest first batch (s)"]
+    return [table(header, rows)]

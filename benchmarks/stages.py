@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.measure import in_ecosystem, in_new_process, interleaved
-from benchmarks.report import ratio, spread, table
+from benchmarks.report import against, print_verdicts, ratio, spread, table
 from materialize import build, derive, for_each, load
 
 SLIDES, TILES = int(os.environ.get("SLIDES", 20)), int(os.environ.get("TILES", 128))
@@ -182,10 +182,11 @@ def run(scratch: Path) -> list[str]:
     steps = [step for step, *_ in history()]
     build(for_each(range(MANY_INPUTS), lambda id: [id]), None, scratch / "many", **QUIET)
     _, *hits = (in_new_process(hit, scratch) for _ in range(4))
+    verdict = against(ratio(rates["derive"], rates["loop"]), 0.9)
+    print_verdicts(["Ratio", ""], [["`derive` against the loop", verdict]])
     speeds = [
         ["`derive`, tiles a second", spread(rates["derive"])],
         ["A loop with a `DataLoader`, tiles a second", spread(rates["loop"])],
-        ["`derive` against the loop", f"{ratio(rates['derive'], rates['loop']):.2f}x"],
         [f"A hit over {MANY_INPUTS:,} inputs (s)", spread(hits, 2)],
     ]
     return [

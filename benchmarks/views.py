@@ -13,7 +13,7 @@ import numpy as np
 from benchmarks import workloads
 from benchmarks.contestant import Contestant
 from benchmarks.measure import interleaved
-from benchmarks.report import against, ratio, spread, table
+from benchmarks.report import against, print_verdicts, ratio, spread, table
 from materialize import build, for_each, load
 
 WORKLOADS = {
@@ -105,7 +105,5 @@ def run(scratch: Path) -> list[str]:
     ratios.append([f"{ADDED}, against storing the fields", *added])
     names = PLAIN, *VIEWS, STORED, ADDED
     speeds = [[name, *(spread(of[name]) for of in rates.values())] for name in names]
-    return [
-        table(["Against the exact shuffle", *rates], ratios),
-        table(["Samples a second", *rates], speeds),
-    ]
+    print_verdicts(["Against the exact shuffle", *rates], ratios)
+    return [table(["Samples a second", *rates], speeds)]
