@@ -28,7 +28,7 @@ _PAGE_BYTES, _REMEMBERED_PAGES = 64 << 10, 512
 def piece_edges(span: Span) -> Table:
     """The first row of each piece of the span's whole shard, and then its number of rows."""
     if packing := packing_of(span):
-        return np.append(np.arange(0, packing.rows, packing.rows_per_pack), packing.rows)
+        return packing.row_edges()
     rows = span.block.rows
     step = min(max(PIECE_BYTES * rows // max(span.block.bytes, 1), 1), _MOST_PIECE_ROWS)
     return np.append(np.arange(0, rows, step), rows)

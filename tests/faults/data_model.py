@@ -105,6 +105,8 @@ class CacheAndFiles(RuleBasedStateMachine):
     def start(self, shard_size, format, n):
         self.root = Path(tempfile.mkdtemp())
         os.chdir(self.root)
+        self.patch = pytest.MonkeyPatch()
+        shrink_packs(self.patch.setattr, 200)
         os.environ["MATERIALIZE_CACHE_DIR"] = str(self.root / "staging")
         self.path, self.archive = self.root / "cache", self.root / "archive"
         self.options = {"shard_size": shard_size, "format": format}
@@ -119,6 +121,7 @@ class CacheAndFiles(RuleBasedStateMachine):
 
     def teardown(self):
         if hasattr(self, "root"):
+            self.patch.undo()
             os.chdir(self.root.parent)
             shutil.rmtree(self.root)
 

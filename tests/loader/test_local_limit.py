@@ -9,10 +9,12 @@ import numpy as np
 import pytest
 
 from materialize import MaterializeWarning, UsageError, build, for_each, load
-from materialize.storage import pieces
+from materialize.maintenance.copy import copy
+from materialize.storage import pieces, transfer
 from materialize.storage.stores import LocalStore
 from tests.loader.samples import COUNT, checked, records
 from tests.support.helpers import flip, running_python
+from tests.support.packs import cut_as_released, new_mirror, shrink_packs
 
 INPUTS, EACH, SAMPLE_BYTES = 128, 16, 8192
 SIZE = INPUTS * EACH * SAMPLE_BYTES
@@ -160,3 +162,14 @@ def test_mistakes_are_refused_and_delete_nothing(stored, path):
     with pytest.raises(UsageError, match="folder of its own"):
         load(stored.path, local=path, local_limit="1GB")
     load(path).verify()
+
+
+@pytest.mark.parametrize("cut", [shrink_packs, cut_as_released])
+@pytest.mark.parametrize("count", [1, 7, 61, 101])
+def test_packs_of_any_number_of_rows_are_read_and_kept(count, cut, path, tmp_path, monkeypatch):
+    cut(monkeypatch.setattr, 3000)
+    monkeypatch.setattr(transfer, "_UNPACKED_BYTES", 0)
+    copy(records(count, tmp_path / "made").path, new_mirror(path))
+    cache = load(path, local=tmp_path / "kept", local_limit="1MB")
+    for _ in ("fetched", "kept"):
+        assert sorted(checked(cache.loader(5, shuffle=True))) == [*range(count)]
