@@ -41,7 +41,8 @@ def export_tfrecord(
     total = _raw_bytes(manifest, origin)
     count = min(max(-(-total // shard_bytes), 1), manifest.count)
     names = [f"part-{number:05}-of-{count:05}.tfrecord" for number in range(count)]
-    description = _description(manifest, names)
+    cache = Cache(origin, manifest)
+    description = _description(manifest, cache.snapshot, names)
     partial = folder.with_name(f".{folder.name}.materialize-partial")
     with exclusive(partial.with_name(f"{partial.name}.lock"), lambda: None):
         if present := target.sizes().keys():
@@ -53,7 +54,7 @@ def export_tfrecord(
             partial.mkdir()
             try:
                 assert manifest.schema
-                _write(Cache(origin, manifest), manifest.schema, [partial / n for n in names])
+                _write(cache, manifest.schema, [partial / n for n in names])
                 (partial / DESCRIPTION).write_bytes(description)
                 for path in (*partial.iterdir(), partial):
                     sync(path)
@@ -79,7 +80,7 @@ def _encoding(dtype: str) -> str:
     return "float_list" if "float" in dtype else "int64_list"
 
 
-def _description(manifest: Manifest, files: list[str]) -> bytes:
+def _description(manifest: Manifest, snapshot: str, files: list[str]) -> bytes:
     assert manifest.schema
     features = {
         name: {"dtype": field.dtype, "shape": field.shape, "encoding": _encoding(field.dtype)}
@@ -91,6 +92,7 @@ def _description(manifest: Manifest, files: list[str]) -> bytes:
             features[name]["decoded_from"] = codec
     described = {
         "key": manifest.key,
+        "snapshot": snapshot,
         "first_sample": manifest.replaced,
         "samples": manifest.count,
         "files": files,

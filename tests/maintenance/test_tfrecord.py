@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from materialize import CorruptCacheError, MaterializeWarning, UsageError, build
+from materialize import CorruptCacheError, MaterializeWarning, UsageError, build, for_each
 from materialize.maintenance.tfrecord import export_tfrecord
 from tests.support.helpers import flip, plain
 
@@ -82,3 +82,15 @@ def test_other_destinations_are_refused(tmp_path, make):
             export_tfrecord(tmp_path / "a", tmp_path / place)
     with pytest.raises(UsageError, match="local folder"):
         export_tfrecord(tmp_path / "a", "ram://records")
+
+
+def test_an_export_from_before_an_update_does_not_pass_for_a_new_one(path, tmp_path):
+    def update(values):
+        source = for_each(values, lambda value: [value])
+        build(source, None, path, workers=1, on_stale="rebuild")
+
+    update([1, 2])
+    export_tfrecord(path, tmp_path / "out")
+    update([1, 3])
+    with pytest.raises(UsageError, match="not empty"):
+        export_tfrecord(path, tmp_path / "out")
