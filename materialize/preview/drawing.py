@@ -30,8 +30,8 @@ _SIDE, _GAP, _MARGIN, _LINE = 144, 4, 14, 16
 _TEXT_WIDTH = 240
 _MOST_PICTURES, _MOST_LINES = 6, 12
 
-_SIDE = 96
-_MOST_PICTURES, _MOST_CAPTIONS = 4, 8
+_CARD_SIDE = 96
+_MOST_CARD_PICTURES, _MOST_CAPTIONS = 4, 8
 
 
 class Shown(NamedTuple):
@@ -214,10 +214,10 @@ def _row(tag: str, *cells: str) -> str:
 
 
 def _card(number: int, schema: Schema, sample: Any) -> str:
-    pictures, captions = show(schema, sample, _SIDE)
-    pictures = pictures[:_MOST_PICTURES]
+    pictures, captions = show(schema, sample, _CARD_SIDE)
+    pictures = pictures[:_MOST_CARD_PICTURES]
     lines = [f"#{number}", *captions[:_MOST_CAPTIONS], *["..."] * (len(captions) > _MOST_CAPTIONS)]
-    width = (len(pictures) or 2) * (_SIDE + 4)
+    width = (len(pictures) or 2) * (_CARD_SIDE + 4)
     return (
         f'<div style="display:inline-block;vertical-align:top;width:{width}px;margin:0 8px 8px 0;'
         'font-size:11px;overflow-wrap:anywhere">'

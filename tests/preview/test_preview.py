@@ -90,6 +90,12 @@ def test_a_sheet_grows_with_its_samples(sample):
     assert len(one.getcolors(10**6)) > 2
 
 
+def test_a_sheet_shows_six_pictures_of_a_sample_at_144_pixels():
+    sample = (np.full((200, 200, 3), [255, 0, 0], np.uint8),) * 7
+    sheet = np.asarray(contact_sheet(schema_of(sample), [sample], [0]))
+    assert (sheet == [255, 0, 0]).all(-1).sum() == 6 * 144**2
+
+
 def test_the_notebook_summary_has_thumbnails_and_escapes_text(tmp_path):
     samples = [{"<b>": RGB, "text": "<script>x</script>"}] * 20
     html = build(samples, None, tmp_path / "<i>")._repr_html_()
