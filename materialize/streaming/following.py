@@ -43,6 +43,10 @@ def check_min_samples(min_samples: int | None) -> int | None:
     return None if min_samples is None else whole_number("min_samples", min_samples, 1)
 
 
+def _wanted(min_samples: int | None, options: ReadOptions) -> int:
+    return max(min_samples or options.element_size * options.hosts, options.hosts)
+
+
 def live_dataset(
     folder: Folder,
     options: ReadOptions,
@@ -54,8 +58,7 @@ def live_dataset(
     # Importing TensorFlow takes seconds, better spent while the first samples are made.
     from materialize.reading.live import serve_live
 
-    wanted = max(min_samples or options.element_size * options.hosts, options.hosts)
-    status = _wait_for_samples(folder, wanted, while_waiting)
+    status = _wait_for_samples(folder, _wanted(min_samples, options), while_waiting)
     if not (status and status.schema and status.available):
         raise CacheNotFoundError(f"The build of {folder.url} stopped before its first sample.")
     return serve_live(folder, status.schema, options, max(status.sample_bytes, 1), builder)
@@ -114,7 +117,7 @@ def follow(
     folder, min_samples = local_folder(path), check_min_samples(min_samples)
     patience = PATIENCE_SECONDS if timeout is None else max(timeout, _LEAST_PATIENCE)
     builder = Builder(patience, "Start it again, or raise timeout=.", is_on_this_host=False)
-    wait = _Wait(folder, min_samples or options.element_size, timeout, patience)
+    wait = _Wait(folder, _wanted(min_samples, options), timeout, patience)
     return live_dataset(folder, options, min_samples, builder, wait.goes_on)
 
 

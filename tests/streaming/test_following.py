@@ -1,5 +1,6 @@
 import itertools
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -64,6 +65,17 @@ def test_damage_is_an_error_not_a_retry_for_ever(path):
     flip(victim)
     with pytest.raises(tf.errors.OpError, match=victim.name):
         next(iter(dataset))
+
+
+def test_waiting_for_a_batch_on_each_host_ends(path):
+    def stalls():
+        yield from range(6)
+        time.sleep(300)
+
+    with stream(stalls, 100, path) as building:
+        wait_for(lambda: building.stats().available == 6)
+        with pytest.raises(CacheNotFoundError, match="has 6 samples"):
+            follow(path, batch_size=4, shard=(0, 4), timeout=0.5)
 
 
 def test_waiting_ends(path):
