@@ -20,8 +20,8 @@ from materialize.storage.manifest import MANIFEST, Manifest, read_manifest
 from materialize.storage.packs import PACKS, REST
 from materialize.storage.places import open_store
 from materialize.storage.records import ABSENT, OWN_OUTPUT, conflicts, share_of
+from materialize.storage.snapshots import TIME_FORMAT
 from materialize.storage.stores import Store, in_threads
-from materialize.storage.table import cursor_of
 
 # How many folders down a cache may lie, as parts/0 does.
 _DEPTH = 2
@@ -65,7 +65,7 @@ def time_of(store: Store, manifest: Manifest) -> float:
         return manifest.origin.checked
     made = 0
     with contextlib.suppress(ValueError):
-        made = calendar.timegm(time.strptime(manifest.origin.made, "%Y-%m-%dT%H:%M:%SZ"))
+        made = calendar.timegm(time.strptime(manifest.origin.made, TIME_FORMAT))
     written = os.stat(f"{store.url}/{MANIFEST}").st_mtime if store.is_local else 0
     # The file's time is the more exact, unless the file was written again later.
     return written if not made or 0 < written - made < _MOMENT else made
@@ -164,8 +164,7 @@ def _promising(request: Request, names: list[str]) -> list[str]:
 
 
 def _is_of_source(request: Request, cache: Manifest) -> bool:
-    is_window = cache.replaced or (cache.inputs and cache.stop > cursor_of(len(cache.inputs.ids)))
-    return not is_window and not key_changes(request, cache)
+    return not cache.is_window and not key_changes(request, cache)
 
 
 def _checked(request: Request, store: Store, cache: Manifest) -> Stored:

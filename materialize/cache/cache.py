@@ -23,7 +23,6 @@ from materialize.cache.stored import (
     Skipped,
     StoredCache,
     note_damage,
-    stored_bytes,
 )
 from materialize.cache.view import View, ViewReader, join, rows_in_a_step
 from materialize.errors import CorruptCacheError, MaterializeError, UsageError
@@ -484,7 +483,7 @@ class Cache:
         if view.selected is not None or len(view.parts) > 1 or self._fields.added:
             places = ", ".join(part.store.url for part in self._distinct_parts())
             return f"<Cache of {samples}: a view of {places}>"
-        size = humanfriendly.format_size(stored_bytes(manifest))
+        size = humanfriendly.format_size(manifest.stored_bytes)
         window = (
             f", a refreshed window from sample {manifest.replaced:,}" if manifest.replaced else ""
         )

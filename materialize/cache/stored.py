@@ -251,10 +251,6 @@ def inspected_manifest(store: Store, find_damage: _Check) -> tuple[Manifest, dic
     return manifest, damage
 
 
-def stored_bytes(manifest: Manifest) -> int:
-    return sum(file.size for file in manifest.files.values())
-
-
 def refuse_part(store: Store, manifest: Manifest) -> None:
     if manifest.part:
         raise CacheNotFoundError(

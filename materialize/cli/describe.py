@@ -10,7 +10,7 @@ from humanfriendly import format_size
 from materialize.building.planning.survey import Stored, survey
 from materialize.building.planning.updates import compare
 from materialize.cache import finished_manifest, note_damage
-from materialize.cache.stored import inspected_manifest, stored_bytes
+from materialize.cache.stored import inspected_manifest
 from materialize.cli.jobs import Job, config_option, find_place, opened_quietly, place_argument
 from materialize.cli.terminal import note
 from materialize.errors import CorruptCacheError, MaterializeError
@@ -58,7 +58,7 @@ def info(path: str, config: str | None, as_json: bool) -> None:
         tables = sum(shard.files[shard.table].size for shard in manifest.shards)
         if store.is_local or tables <= _LARGEST_REMOTE_READ:
             facts["empty_inputs"] = empty_inputs(manifest, store)
-        is_cheap = store.is_local or stored_bytes(manifest) <= _LARGEST_REMOTE_READ
+        is_cheap = store.is_local or manifest.stored_bytes <= _LARGEST_REMOTE_READ
         if is_cheap and manifest.count:
             _add_what_must_be_read(facts, store, manifest)
     except CorruptCacheError:
@@ -104,7 +104,7 @@ def _facts(store: Store, manifest: Manifest) -> dict[str, Any]:
         "first_sample": manifest.replaced,
         "source_ended": manifest.ended,
         "format": manifest.format,
-        "bytes": stored_bytes(manifest),
+        "bytes": manifest.stored_bytes,
         "shards": len(manifest.shards),
         "fields": [_field_facts(name, field) for name, field in fields],
         "counts": {},
@@ -256,7 +256,7 @@ def verify(path: str, config: str | None) -> None:
     if damage:
         raise note_damage(store, damage)
     _verify_tags(store, manifest)
-    size = format_size(stored_bytes(manifest))
+    size = format_size(manifest.stored_bytes)
     click.echo(f"{store.url} is intact: {counted(manifest.count, 'sample')}, {size}.")
     if DAMAGE_NOTE in store.sizes():
         # The files have been restored since an earlier check.

@@ -16,7 +16,7 @@ from materialize.schema.fields import Schema
 from materialize.schema.tree import Unstorable
 from materialize.storage.block import BlockReader, Span
 from materialize.storage.folder import Folder, as_folder
-from materialize.storage.journal import Chunk, read_chunk
+from materialize.storage.journal import readable_chunks
 from materialize.storage.manifest import Manifest, read_manifest
 from materialize.storage.stores import Store
 from materialize.storage.table import AFTER
@@ -130,7 +130,7 @@ def _samples_in_common(finished: Manifest | None, draft: Manifest) -> int:
 def _samples_so_far(folder: Folder, draft: Manifest) -> ArrayReader | None:
     """In the source's order, with gaps where a worker is behind the others."""
     schema, spans, cursor = draft.schema, draft.spans(folder), draft.stop
-    for chunk in _chunks(folder, draft):
+    for chunk in sorted(readable_chunks(folder, draft.lineage), key=lambda one: one.block.first):
         if chunk.schema is None or chunk.block.stop <= cursor:
             continue
         # The build is about to stop at a chunk that does not fit the others, or has moved it.
@@ -149,12 +149,3 @@ def _rows_after(cursor: int, span: Span, schema: Schema) -> Span:
     with BlockReader(span, schema) as reader:
         earlier = sum(int((table[:, AFTER] <= cursor).sum()) for _, table in reader.tables())
     return span._replace(low=earlier)
-
-
-def _chunks(folder: Folder, draft: Manifest) -> list[Chunk]:
-    chunks = []
-    for name in folder.chunk_names(draft.lineage):
-        # It was sealed into a shard just now, or cut short by a power failure.
-        with contextlib.suppress(FileNotFoundError, CorruptCacheError):
-            chunks.append(read_chunk(folder.journal.path / name))
-    return sorted(chunks, key=lambda chunk: chunk.block.first)

@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import hashlib
 import sys
 from collections.abc import Callable, Iterable, Mapping, Set, Sized
 from dataclasses import dataclass
@@ -17,7 +16,7 @@ from materialize.keys.libraries import generator_kind
 from materialize.keys.libraries.arrays import ArrayBytes
 from materialize.keys.parts import Annotated, Attributes, Entry, Group, Named, Step, Unnamed
 from materialize.keys.places import GENERATOR, SEPARATOR, SIZE, Details, Patterns, Place, advanced
-from materialize.keys.project import Reach, Rules
+from materialize.keys.project import Rules
 from materialize.keys.values import content_of
 from materialize.sources.kinds import package_of
 
@@ -102,15 +101,13 @@ DigestOfCode = Callable[[Any, Place], str | None]
 
 
 class Hasher:
-    def __init__(
-        self, rules: Rules, reach: Reach, exemptions: Exemptions, digest_of_code: DigestOfCode
-    ) -> None:
+    def __init__(self, rules: Rules, exemptions: Exemptions, digest_of_code: DigestOfCode) -> None:
         self.details = Details()
         # The type of what could not be hashed, by ingredient.
         self.opaque: dict[str, str] = {}
         # Metadata that is still to be added as ingredients.
         self.annotations: list[tuple[Place, Annotated]] = []
-        self._rules, self._reach, self._exemptions = rules, reach, exemptions
+        self._rules, self._reach, self._exemptions = rules, rules.reach, exemptions
         self._digest_of_code = digest_of_code
 
     def digest(self, value: Any, place: Place) -> str:
@@ -185,7 +182,7 @@ class Hasher:
             place = dataclasses.replace(place, searchable=False, in_library=True)
         elif not self._rules.project.defines(kind) and package_of(kind) not in _HOLD_SETTINGS:
             place = dataclasses.replace(place, in_library=True)
-        return self.digest(content_of(value, self._rules, self._reach), place)
+        return self.digest(content_of(value, self._rules), place)
 
     def _is_machinery(self, value: Any) -> bool:
         """Whether this is a library's transform or model, as opposed to a holder of settings."""
@@ -270,8 +267,7 @@ def _unnamed(place: Place) -> Place:
 
 
 def _hash_of(kind: type, digests: list[str]) -> str:
-    text = kind.__name__ + ",".join([*digests, ""])
-    return hashlib.sha256(text.encode()).hexdigest()[:32]
+    return short_hash(kind.__name__ + ",".join([*digests, ""]))
 
 
 def _count(items: Sized) -> str:

@@ -140,9 +140,6 @@ def _from_to(old: str, new: str) -> str:
     return "" if hashed else f" from {old} to {new}"
 
 
-__all__ = ["MIXED", "Key", "snapshot_of"]
-
-
 class Origin(Protocol):
     """The source that a key was made of, which can be looked at again."""
 

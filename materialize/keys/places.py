@@ -38,14 +38,10 @@ class Ignore(NamedTuple):
     paths: tuple[str, ...] = ()
 
 
-def parse_ignore(ignore: Any) -> Ignore:
-    if ignore is None:
-        return Ignore()
-    if isinstance(ignore, str | os.PathLike) or not isinstance(ignore, Iterable):
-        ignore = [ignore]
+def parse_ignore(ignore: Iterable[str]) -> Ignore:
     patterns, paths = set(), []
     for name in ignore:
-        if isinstance(name, os.PathLike) or (isinstance(name, str) and _is_path(name)):
+        if _is_path(name):
             paths.append(os.path.expanduser(name))
         else:
             patterns.add(_pattern(name))
@@ -56,8 +52,8 @@ def _is_path(name: str) -> bool:
     return "/" in name.partition("[")[0]
 
 
-def _pattern(name: Any) -> Pattern:
-    if isinstance(name, str) and len(name) <= _MOST_CHARACTERS:
+def _pattern(name: str) -> Pattern:
+    if len(name) <= _MOST_CHARACTERS:
         found = list(_STEP.finditer(f".{name}"))
         if "".join(step[0] for step in found) == f".{name}":
             return Pattern(name, tuple(step[step.lastindex or 0] for step in found))

@@ -45,8 +45,8 @@ class SourceKey:
         version: str | None,
         depends_on: Sequence[Path],
         place: str,
-        ignore: Any = (),
-        more: Mapping[str, str] | None = None,
+        ignore: Iterable[str],
+        more: Mapping[str, str],
     ) -> None:
         """`place` is the cache's path, if given. `more` are ingredients to add as they are."""
         self._version, self._depends_on = version, depends_on
@@ -86,7 +86,7 @@ class SourceKey:
         self.gpu_use = gpu_use(reach)
         self.scope = self._read_scope(walker, place, depends_on)
         self._options = _option_ingredients(self.recipe, version) | file_ingredients(depends_on)
-        self._options.update(more or {})
+        self._options.update(more)
         key, self._snapshot = self._key_of(walker, found)
         self.key = dataclasses.replace(key, origin=self)
 

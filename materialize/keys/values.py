@@ -15,7 +15,7 @@ from typing import Any
 from materialize.keys import libraries, parts
 from materialize.keys.objects import as_pickle_sees
 from materialize.keys.parts import Entry, Group, Named, Unnamed
-from materialize.keys.project import Reach, Rules
+from materialize.keys.project import Rules
 
 # Objects that coordinate or report, and hold nothing that goes into a sample.
 _INERT_MODULES = ("_thread.", "threading.", "logging.", "multiprocessing.synchronize.")
@@ -53,7 +53,7 @@ def cells_of(function: types.FunctionType) -> dict[str, types.CellType]:
     return {name: cell for name, cell in sorted(pairs) if cell != types.CellType()}
 
 
-def content_of(value: Any, rules: Rules, reach: Reach) -> Any:
+def content_of(value: Any, rules: Rules) -> Any:
     """Returns simpler values that are equal when two such objects would behave alike.
 
     Raises if the content cannot be seen.
@@ -61,7 +61,7 @@ def content_of(value: Any, rules: Rules, reach: Reach) -> Any:
     content = None
     # A partial can pass for a routine or a wrapper, whose arguments would not count.
     if callable(value) and not isinstance(value, types.MethodType | functools.partial):
-        content = _of_routine(value, rules, reach)
+        content = _of_routine(value, rules)
     if content is None and _is_inert(value, rules):
         content = "inert"
     if content is None:
@@ -74,7 +74,7 @@ def content_of(value: Any, rules: Rules, reach: Reach) -> Any:
     return Group(tuple, content) if type(content) is tuple else content
 
 
-def _of_routine(value: Any, rules: Rules, reach: Reach) -> Any:
+def _of_routine(value: Any, rules: Rules) -> Any:
     """A library's function counts by its name, and a wrapper by what it wraps."""
     innermost = inspect.unwrap(value)
     is_wrapper = innermost is not value
@@ -87,7 +87,7 @@ def _of_routine(value: Any, rules: Rules, reach: Reach) -> Any:
             name = value.__globals__.get("__name__"), value.__code__.co_name
             variables = {key: cell.cell_contents for key, cell in cells_of(value).items()}
             return Unnamed(name), parts.Attributes(variables)
-        reach.mentions.add(str(value.__module__).partition(".")[0])
+        rules.reach.mentions.add(str(value.__module__).partition(".")[0])
         return library_name(value)
     if is_wrapper and rules.project.defines(type(value)):
         # A decorator that is an object of the user's keeps its settings in attributes.
@@ -96,7 +96,7 @@ def _of_routine(value: Any, rules: Rules, reach: Reach) -> Any:
             return type(value), value.__wrapped__, parts.Attributes(settings)
     if wraps_users_code:
         if hasattr(value, "cache_info") and value.cache_info().currsize:
-            reach.filled_caches.append(value)
+            rules.reach.filled_caches.append(value)
         return type(value), value.__wrapped__
     if inspect.isroutine(value) or is_wrapper:
         owner = getattr(value, "__self__", None)

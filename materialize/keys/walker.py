@@ -47,7 +47,7 @@ class Walker:
         self.has_metadata = False
         self._uses: collections.Counter[str] = collections.Counter()
         self._definitions = _Definitions(self)
-        self.hasher = Hasher(rules, self.reach, self.exemptions, self._definitions.digest)
+        self.hasher = Hasher(rules, self.exemptions, self._definitions.digest)
 
     def add(
         self,
@@ -123,7 +123,7 @@ class Walker:
         while count != len(self.ingredients):
             count = len(self.ingredients)
             self._definitions.modules.follow_those_passed_on()
-            for setting in list(libraries.settings(self.rules, self.reach)):
+            for setting in list(libraries.settings(self.rules)):
                 if setting.name not in added:
                     added.add(setting.name)
                     self._add_setting(*setting)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from materialize.cache.stored import finished_manifest, stored_bytes
+from materialize.cache.stored import finished_manifest
 from materialize.errors import CacheNotFoundError, UsageError
 from materialize.storage.assembly import compacted
 from materialize.storage.folder import KEPT, as_folder, names_with
@@ -116,7 +116,7 @@ def compact(store: Store) -> Compaction:
     ]
     own = as_folder(store)
     pinned = sorted(own.leftovers(manifest)) if own else []
-    return Compaction(stored_bytes(manifest), [one for one in remains if one.bytes], pinned)
+    return Compaction(manifest.stored_bytes, [one for one in remains if one.bytes], pinned)
 
 
 def _without_names_of_removed(manifest: Manifest) -> Manifest:

@@ -17,9 +17,8 @@ import numpy as np
 
 from materialize.errors import CacheNotFoundError, CorruptCacheError, SampleError, UsageError
 from materialize.schema.fields import DTYPES, numpy_dtype
-from materialize.storage.formats import masked
+from materialize.storage.formats import INDEX_MAGIC, masked
 
-_MAGIC = struct.pack("<Q", 0xDB4775248B80FB57)
 _FOOTER_BYTES = 48
 _DTYPE_NAMES = {number: name for name, number in DTYPES.items()}
 # Field numbers in tensor_bundle.proto's BundleEntryProto.
@@ -36,7 +35,7 @@ class TfCacheReader:
         self._block: tuple[int, dict[bytes, bytes]] = -1, {}
         size = os.path.getsize(self.index)
         footer = _read(self.index, max(size - _FOOTER_BYTES, 0), _FOOTER_BYTES)
-        if not footer.endswith(_MAGIC):
+        if not footer.endswith(INDEX_MAGIC):
             raise _damaged(self.index, "does not end as an index should")
         handles = io.BytesIO(footer)
         _varint(handles), _varint(handles)  # The meta-index, which a bundle leaves empty.

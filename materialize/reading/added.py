@@ -18,7 +18,7 @@ from materialize.reading.mapped import MappedReader
 from materialize.reading.ranges import RangeReader
 from materialize.reading.rows import Fetcher, Raw, RowGroups
 from materialize.reading.streams import StreamReader
-from materialize.sampling.indices import Positions, checked_view
+from materialize.sampling.indices import Positions, narrowed_view
 from materialize.sampling.options import Epochs, read_options
 from materialize.sampling.order import Order
 from materialize.schema.fields import numpy_dtype
@@ -52,7 +52,7 @@ class AddedReader:
         spans = added.spans
         view: Positions | None = added.rows
         if added.values is None and view is not None:
-            view = checked_view(view, sum(span.rows for span in spans))
+            view = narrowed_view(view, sum(span.rows for span in spans))
         if added.values is None and not in_memory and all(span.store.is_local for span in spans):
             order = Order(epochs, view, None, 1)
             reader = MappedReader(fields, spans, view, order)

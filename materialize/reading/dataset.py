@@ -26,7 +26,12 @@ from materialize.reading.ranges import RangeReader, can_read_in_ranges
 from materialize.reading.rows import RowGroups, served_bytes, stored_bytes_of
 from materialize.reading.stages import fast_flat_map
 from materialize.reading.streams import StreamReader
-from materialize.sampling.indices import Positions, Weights, checked_view, checked_weights
+from materialize.sampling.indices import (
+    Positions,
+    Weights,
+    narrowed_view,
+    weights_of_each,
+)
 from materialize.sampling.options import Epochs, ReadOptions, start_within_a_step
 from materialize.sampling.order import Order
 from materialize.schema.fields import Schema, grafted
@@ -60,9 +65,9 @@ def serve(
     `weights` has one number for each served sample, and takes the place of `options.weights`.
     """
     stored = sum(span.rows for span in spans)
-    view = None if selected is None else checked_view(selected, stored)
+    view = None if selected is None else narrowed_view(selected, stored)
     count = stored if view is None else len(view)
-    weights = _weights(options, weights, count)
+    weights = weights_of_each(count, options.weights, weights)
     if weights is not None:
         # Draws are random, so each iteration needs a seed of its own.
         options = dataclasses.replace(options, shuffle=True)
@@ -119,16 +124,6 @@ def dataset_of(
     attach_note(dataset, Note(options.batch_size is not None, options.hosts, seed))
     guard_keras()
     return dataset
-
-
-def _weights(options: ReadOptions, given: Weights | None, count: int) -> Weights | None:
-    weights = options.weights if given is None else checked_weights(given)
-    if weights is not None and len(weights) != count:
-        raise UsageError(
-            f"weights has {len(weights):,} numbers, and there are {count:,} samples. "
-            "Give one for each sample; for a view, one for each of the view's own."
-        )
-    return weights
 
 
 def _reader(

@@ -30,7 +30,7 @@ from materialize.reading.stages import chain_epochs, fast_flat_map, fast_map, fo
 from materialize.sampling.indices import Positions
 from materialize.sampling.options import ReadOptions
 from materialize.sampling.order import Order
-from materialize.storage.block import BlockReader, Span
+from materialize.storage.block import Span, table_row
 from materialize.storage.files import LINE
 from materialize.storage.sizes import decoded_sample_bytes
 from materialize.storage.table import SIZE, START
@@ -333,8 +333,7 @@ class ManyShards:
 
         Such a field's rows follow each other, so they can be fetched together with the table's.
         """
-        with BlockReader(span._replace(high=span.low + 1), self._fields.schema) as reader:
-            _, (entry,) = next(reader.tables())
+        entry = table_row(span, self._fields.schema, span.low)
         first_rows = [span.block.table_offset // self._fields.columns.row_bytes]
         for file in self._small_fixed:
             served = self._served[file]

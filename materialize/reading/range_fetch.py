@@ -42,7 +42,6 @@ class PackRange(NamedTuple):
     first_in_pack: tf.Tensor
     # The block's salt, plus the first row's number in the block.
     salted_first_row: tf.Tensor
-    rows: tf.Tensor
 
 
 def packings_to_read(

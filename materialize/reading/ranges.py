@@ -220,7 +220,6 @@ class _RangeSource:
             size=tf.gather(self._pack_sizes, tf.gather(self._first_packs, part.span) + number),
             first_in_pack=first_row % rows_per_pack,
             salted_first_row=tf.gather(self._salts, part.span) + first_row,
-            rows=part.rows,
         )
         return fetch_pack(self._fields, in_pack, order)
 

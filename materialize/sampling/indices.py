@@ -20,12 +20,17 @@ class _NoSuchSample(UsageError, IndexError):
     """Also an `IndexError`, which is what `cache[i]` raises."""
 
 
+def as_numpy(values: Any) -> NDArray[Any]:
+    """What makes no array gives one of no dimensions, for the caller to refuse."""
+    try:
+        return np.asarray(values)
+    except (TypeError, ValueError):
+        return np.asarray(None)
+
+
 def as_grid(indices: Any) -> NDArray[Any] | None:
     """None unless they are whole numbers in several dimensions."""
-    try:
-        array = np.asarray(None if isinstance(indices, range) else indices)
-    except (TypeError, ValueError):
-        return None
+    array = as_numpy(None if isinstance(indices, range) else indices)
     return array if array.ndim > 1 and array.dtype.kind in "iu" else None
 
 
@@ -96,10 +101,7 @@ def _as_array(indices: Any, count: int) -> NDArray[Any]:
         if len(indices) < 2:
             return np.array(list(indices), np.int64)
         return np.arange(indices.start, indices.stop, indices.step)
-    try:
-        array = np.asarray(indices)
-    except (TypeError, ValueError):
-        array = np.asarray(None)
+    array = as_numpy(indices)
     if array.ndim != 1:
         got = f"an array of shape {array.shape}" if array.ndim else f"a {type(indices).__name__}"
         raise UsageError(
@@ -115,18 +117,8 @@ class Runs(NamedTuple):
     lengths: Positions
 
 
-def checked_view(selected: Any, stored: int) -> Positions | None:
-    """Returns the positions among `stored` samples, or None if they are all of them, in order."""
-    positions: Positions = np.asarray(selected)
-    if not positions.size:
-        raise UsageError("The selection is empty. A dataset needs at least one sample.")
-    if positions.ndim != 1 or positions.dtype.kind not in "iu":
-        raise UsageError(
-            f"A selection is a list of whole numbers, got {positions.dtype} {positions.shape}."
-        )
-    for extreme in (positions.min(), positions.max()):
-        if not 0 <= extreme < stored:
-            raise UsageError(f"There is no sample {extreme} in a cache of {stored}.")
+def narrowed_view(positions: Positions, stored: int) -> Positions | None:
+    """The positions among `stored` samples, or None if they are all of them, in order."""
     positions = positions.astype(np.int32 if stored < 2**31 else np.int64, copy=False)
     if len(positions) == stored and count_runs(positions) == 1:
         return None
@@ -145,10 +137,7 @@ def as_runs(positions: Positions) -> Runs:
 
 def checked_weights(weights: Any) -> Weights:
     """Returns one finite number of 0 or more for each sample, or says which is wrong."""
-    try:
-        values = np.asarray(weights)
-    except (TypeError, ValueError):
-        values = np.asarray(None)
+    values = as_numpy(weights)
     if values.ndim != 1 or not np.can_cast(values.dtype, np.float64, "same_kind"):
         got = f"{values.dtype} {values.shape}" if values.ndim else type(weights).__name__
         raise UsageError(
@@ -181,7 +170,7 @@ def weights_of_each(count: int, given: Weights | None, balanced: Weights | None)
     return weights
 
 
-def thresholds(weights: Weights) -> Weights:
+def thresholds_of(weights: Weights) -> Weights:
     """Cuts 0 to 1 into a part for each sample, as wide as its weight. Returns where each ends."""
     # Scaled first, so that the sum of huge weights stays finite.
     ends: Weights = np.cumsum(weights / weights.max())

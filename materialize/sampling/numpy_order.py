@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from materialize.sampling.indices import FRACTION_BITS, Indices, Weights, thresholds
+from materialize.sampling.indices import FRACTION_BITS, Indices, Weights, thresholds_of
 from materialize.sampling.options import Epochs
+from materialize.schema.checksums import GOLDEN, mixed
 
 _Keys = NDArray[np.uint64]
 Lookup = Callable[[Indices], Indices]
@@ -27,18 +28,13 @@ _LEAST_BITS = 4
 _LEAST_LANES = 32
 
 
-def _mixed(numbers: NDArray[Any]) -> _Keys:
+def _hashed(numbers: NDArray[Any]) -> _Keys:
     """The hash of SplitMix64."""
-    bits: _Keys = numbers.astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
-    for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):
-        bits ^= bits >> np.uint64(shift)
-        bits *= np.uint64(factor)
-    bits ^= bits >> np.uint64(31)
-    return bits
+    return mixed(numbers.astype(np.uint64) + GOLDEN)
 
 
 def _keyed(key: _Keys, numbers: NDArray[Any]) -> _Keys:
-    return _mixed(key ^ _mixed(numbers))
+    return _hashed(key ^ _hashed(numbers))
 
 
 def permuted(numbers: Indices, counts: Indices, keys: _Keys) -> Indices:
@@ -91,7 +87,7 @@ class Order:
         stretches: Stretches | None,
     ) -> None:
         self._epochs, self._view = epochs, view
-        self._thresholds = None if weights is None else thresholds(weights)
+        self._thresholds = None if weights is None else thresholds_of(weights)
         self._is_random = epochs.options.shuffle or weights is not None
         self._stretches = stretches if self._is_random else None
 
@@ -141,10 +137,10 @@ class Order:
 
     def of_epoch(self, seed: int, epoch: int) -> Lookup:
         """Returns the map from an epoch's places to the view's samples."""
-        key, count = _keyed(_mixed(np.array([seed])), np.array([epoch])), self._epochs.count
+        key, count = _keyed(_hashed(np.array([seed])), np.array([epoch])), self._epochs.count
         if self._stretches:
             drawn = None if self._thresholds is None else self._drawn(key, np.arange(count))
-            return self._by_stretches(self._stretches, _mixed(key), drawn)
+            return self._by_stretches(self._stretches, _hashed(key), drawn)
         if self._thresholds is not None:
             return lambda places: self._drawn(key, places)
         if self._is_random:
@@ -170,7 +166,7 @@ class Order:
 
         def lookup(places: Indices) -> Indices:
             at = ends.searchsorted(places, "right")
-            keys = _keyed(_mixed(key), at)
+            keys = _keyed(_hashed(key), at)
             found = firsts[at] + permuted(places - ends[at] + lengths[at], lengths[at], keys)
             return found if samples is None else samples[found]
 

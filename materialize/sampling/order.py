@@ -15,7 +15,14 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
-from materialize.sampling.indices import Positions, Weights, as_runs, count_runs
+from materialize.sampling.indices import (
+    FRACTION_BITS,
+    Positions,
+    Weights,
+    as_runs,
+    count_runs,
+    thresholds_of,
+)
 from materialize.sampling.options import Epochs, ReadOptions
 
 # Maps a vector of int64 positions to another.
@@ -27,7 +34,6 @@ _EVEN_BITS = 0x5555555555555555
 
 # A view whose runs are this long on average is kept as runs, which take less room.
 _LONG_RUN = 16
-_FRACTION_BITS = 53
 
 # The kernel reads ahead, which wastes a megabyte or two at the ends of each run.
 RUN_BYTES = 32 << 20
@@ -158,20 +164,12 @@ class Order:
             return tf.constant(values)
 
 
-def thresholds_of(weights: Weights) -> Weights:
-    """Cuts 0 to 1 into a part for each sample, as wide as its weight. Returns where each ends."""
-    # Scaled first, so that the sum of huge weights stays finite.
-    ends: Weights = np.cumsum(weights / weights.max())
-    ends /= ends[-1]
-    return ends
-
-
 def draw(thresholds: tf.Tensor, seed: tf.Tensor, places: tf.Tensor) -> tf.Tensor:
     """One weighted draw for each place. Its random number is a hash of the seed and the place."""
     seeds = tf.broadcast_to(seed, [tf.size(places), 2])
     hashes = tf.bitcast(tf.fingerprint(tf.concat([seeds, places[:, None]], 1)), tf.int64)
-    bits = tf.bitwise.bitwise_and(hashes, 2**_FRACTION_BITS - 1)
-    fractions = tf.cast(bits, tf.float64) * 2.0**-_FRACTION_BITS
+    bits = tf.bitwise.bitwise_and(hashes, 2**FRACTION_BITS - 1)
+    fractions = tf.cast(bits, tf.float64) * 2.0**-FRACTION_BITS
     return tf.searchsorted(thresholds, fractions, "right", tf.int64)
 
 

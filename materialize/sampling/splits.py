@@ -19,8 +19,10 @@ from numpy.typing import NDArray
 
 from materialize.errors import UsageError, warn
 from materialize.limits import whole_number
-from materialize.sampling.indices import Indices
+from materialize.sampling.indices import Indices, as_numpy
 from materialize.sampling.sharing import Sharing
+from materialize.schema.checksums import GOLDEN, mixed
+from materialize.text import counted
 
 _Points = NDArray[np.float64]
 
@@ -130,10 +132,10 @@ class Split:
         return sides.astype(np.min_scalar_type(len(self._edges)))
 
     def _members(self, sides: NDArray[Any], units: int, unit: str) -> list[Indices]:
-        counted = f"{units:,} {unit}{'' if units == 1 else 's'}"
+        all_units = counted(units, unit)
         if units < len(self._fractions):
             raise UsageError(
-                f"{counted} cannot fill {len(self._fractions)} sides: one would be empty with "
+                f"{all_units} cannot fill {len(self._fractions)} sides: one would be empty with "
                 f"any seed. Give fewer fractions, or more {unit}s."
             )
         members = [np.flatnonzero(sides == side) for side in range(len(self._fractions))]
@@ -141,7 +143,7 @@ class Split:
             if not len(indices):
                 raise UsageError(
                     f"Side {side} of the split (fraction {self._fractions[side]:.3g}) is empty: "
-                    f"none of the {counted} fell on it with seed={self._seed}. "
+                    f"none of the {all_units} fell on it with seed={self._seed}. "
                     "Try another seed, or a larger fraction."
                 )
         return members
@@ -175,17 +177,11 @@ def _warn_of_lacking_classes(
 
 def _scrambled(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """SplitMix64. NumPy's own generators do not promise the same numbers in every version."""
-    values = values * np.uint64(0x9E3779B97F4A7C15)
-    values = (values ^ values >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
-    values = (values ^ values >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-    return values ^ values >> np.uint64(31)
+    return mixed(values * GOLDEN)
 
 
 def _checked_fractions(fractions: Any) -> NDArray[np.float64]:
-    try:
-        values = np.asarray(fractions)
-    except (TypeError, ValueError):
-        values = np.asarray(None)
+    values = as_numpy(fractions)
     are_numbers = values.ndim == 1 and values.dtype.kind in "iuf"
     if not are_numbers or not (values > 0).all() or abs(values.sum() - 1) > _SUM_TOLERANCE:
         raise UsageError(
@@ -197,10 +193,7 @@ def _checked_fractions(fractions: Any) -> NDArray[np.float64]:
 
 
 def _checked_groups(groups: Any, count: int, option: str) -> NDArray[Any]:
-    try:
-        array = np.asarray(groups)
-    except (TypeError, ValueError):
-        array = np.asarray(None)
+    array = as_numpy(groups)
     if array.ndim not in (1, 2) or len(array) != count:
         got = f"an array of shape {array.shape}" if array.ndim else f"a {type(groups).__name__}"
         raise UsageError(

@@ -12,9 +12,9 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from materialize.sampling.indices import Indices, Weights
+from materialize.sampling.indices import Indices, Weights, thresholds_of
 from materialize.sampling.options import Epochs
-from materialize.sampling.order import Lookup, draw, shuffled_range, thresholds_of
+from materialize.sampling.order import Lookup, draw, shuffled_range
 
 # A resume reads up to a round again.
 _SHUFFLED_ROUND_BYTES = 8 << 30

@@ -1,4 +1,4 @@
-"""FarmHash Fingerprint64, the checksum that `tf.fingerprint` can work out in a graph."""
+"""Hashes that never change: FarmHash Fingerprint64, as in `tf.fingerprint`, and SplitMix64."""
 
 import ctypes
 from collections.abc import Sequence
@@ -16,6 +16,8 @@ def _hash_by_pyfarmhash(data: Any) -> Any:
 # The packages cityhash and pyfarmhash both install a module `farmhash`, and the later one wins.
 unsigned_fingerprint = getattr(farmhash, "Fingerprint64", _hash_by_pyfarmhash)
 
+# 2**64 over the golden ratio. In the order of their products with it, neighbours are far apart.
+GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 # From this size, other threads gain more from running meanwhile than it costs to let them.
 LARGE_VALUE_BYTES = 32 << 10
 # The C++ function itself, `util::Fingerprint64`. Unlike the module's, a call releases the GIL.
@@ -43,3 +45,13 @@ def row_fingerprints(matrix: NDArray[np.uint8], rows: Sequence[int]) -> NDArray[
     first = matrix.ctypes.data
     hashes = [_native(first + row * size, size) for row in rows]
     return np.array(hashes, np.uint64).view(np.int64)
+
+
+def mixed(numbers: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """The last step of SplitMix64, which gives different numbers for different numbers."""
+    bits: NDArray[np.uint64] = numbers ^ (numbers >> np.uint64(30))
+    bits *= np.uint64(0xBF58476D1CE4E5B9)
+    bits ^= bits >> np.uint64(27)
+    bits *= np.uint64(0x94D049BB133111EB)
+    bits ^= bits >> np.uint64(31)
+    return bits

@@ -98,7 +98,7 @@ class OpenSource:
         self.close()
 
     def each_sample(self, item: int) -> Iterator[Encoded]:
-        """Yields an item's samples, as they are made if the source is lazy."""
+        """Yields an item's samples as they are made. Past an ordered source's end: `Exhausted`."""
         held = self._held.pop(item, None)
         if held is not None:
             return held
@@ -123,15 +123,9 @@ class OpenSource:
     def holds(self, item: int) -> bool:
         return item in self._held
 
-    def samples(self, item: int) -> list[Encoded]:
-        """Draws an item whole. Raises `Exhausted` past the end of an ordered source."""
-        if self.adapter.lazy:
-            return list(self._draw(item))
-        return self._step(item, lambda: self._encode(self.adapter.draw(item)))
-
     def _draw(self, item: int) -> Iterator[Encoded]:
         if not self.adapter.lazy:
-            yield from self.samples(item)
+            yield from self._step(item, lambda: self._encode(self.adapter.draw(item)))
             return
         made = self._guarded(item, lambda: self.adapter.draw(item))
 

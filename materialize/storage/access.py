@@ -15,11 +15,11 @@ from materialize.storage.stores import Store
 # Fills a buffer from a place in a file. Returns False if the file ends first.
 Fill = Callable[[int, memoryview], bool]
 
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.restype = ctypes.c_void_p
-_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
-_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
-_MAP_FAILED = ctypes.c_void_p(-1).value
+libc = ctypes.CDLL(None, use_errno=True)
+libc.mmap.restype = ctypes.c_void_p
+libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+MAP_FAILED = ctypes.c_void_p(-1).value
 # A process may have some 65,000 mappings in all.
 _MOST_MAPPED_FILES = 4096
 _CONTROL_GROUPS, _OWN_GROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
@@ -132,12 +132,12 @@ def _map(path: str) -> _Mapping:
         size = stat.st_size
         if not size:
             return _Mapping((stat.st_ino, 0), memoryview(b""))
-        address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
-    if address == _MAP_FAILED:
+        address = libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
+    if address == MAP_FAILED:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), path)
     content = (ctypes.c_ubyte * size).from_address(address)
     # Not at exit, when a loader's thread may still be reading.
-    weakref.finalize(content, _libc.munmap, address, size).atexit = False
+    weakref.finalize(content, libc.munmap, address, size).atexit = False
     return _Mapping((stat.st_ino, size), memoryview(content).cast("B").toreadonly())
 
 

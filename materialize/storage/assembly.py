@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 
 from materialize.schema.fields import Schema
-from materialize.storage.block import Block, BlockReader, Run, Span
+from materialize.storage.block import Block, Run, Span, table_row
 from materialize.storage.manifest import Manifest
 from materialize.storage.recoding import Recoder
 from materialize.storage.segment import Segment
@@ -19,7 +19,7 @@ from materialize.storage.shard import narrowest_schema, seal
 from materialize.storage.snapshots import digest_of
 from materialize.storage.status import Readable, listing
 from materialize.storage.stores import LocalStore, Store
-from materialize.storage.table import CHECK, fingerprint
+from materialize.storage.table import CHECK, Columns, fingerprint
 from materialize.storage.transfer import send_shards
 
 # A stock TF cache stops at ten million items.
@@ -388,6 +388,4 @@ def _fetched_or_sealed(span: Span, number: int, wanted: Manifest, folder: LocalS
 
 
 def _hash_of_first(span: Span, schema: Schema) -> int:
-    with BlockReader(span._replace(high=span.low + 1), schema) as reader:
-        _, table = next(reader.tables())
-        return fingerprint(table[0, reader.columns.every(CHECK)].copy())
+    return fingerprint(table_row(span, schema, span.low)[Columns(schema).every(CHECK)].copy())

@@ -209,6 +209,14 @@ class RowGroup(NamedTuple):
     values: list[list[Value]]
 
 
+def table_row(span: Span, schema: Schema, number: int) -> Table:
+    """One checked row of the span's table. It is numbered as in the block."""
+    with BlockReader(span._replace(low=number, high=number + 1), schema) as reader:
+        _, table = next(reader.tables())
+    row: Table = table[0]
+    return row
+
+
 class BlockReader:
     """Reads a span. Its files stay open, and so readable, until the end of its `with`.
 

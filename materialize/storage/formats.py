@@ -16,7 +16,7 @@ from materialize.storage.block import RowGroup
 from materialize.storage.files import Appender
 from materialize.storage.table import SHAPE, SIZE, Columns, Table
 
-_MAGIC = struct.pack("<Q", 0xDB4775248B80FB57)
+INDEX_MAGIC = struct.pack("<Q", 0xDB4775248B80FB57)
 _ENTRIES_PER_BLOCK = 512
 _STORED_AS = {"string": "uint8", "bfloat16": "uint16"}
 
@@ -146,7 +146,7 @@ class _IndexWriter:
     def finish(self) -> None:
         self._end_block()
         handles = self._write_block([]) + self._write_block(self._index)
-        self._file.write(handles.ljust(40, b"\0") + _MAGIC)
+        self._file.write(handles.ljust(40, b"\0") + INDEX_MAGIC)
 
     def _end_block(self) -> None:
         self._index.append(_entry(self._last_key, self._write_block(self._entries)))

@@ -1,4 +1,4 @@
-"""The journal's chunks: about a second of one worker's samples each, in a format-neutral file.
+"""The journal's chunks: half a second of one worker's samples each, in a format-neutral file.
 
 A chunk holds each field's values, the row table, a JSON header, and the header's length and hash.
 Chunks are not flushed to the disk, which would slow cheap sources: they outlive a killed process
@@ -144,7 +144,7 @@ def read_chunk(path: Path) -> Chunk:
 def with_chunk_records(folder: Folder, draft: Manifest) -> Manifest:
     """The draft, with the records of its chunks added to its own."""
     record = draft.record()
-    for chunk in _readable_chunks(folder, draft.lineage):
+    for chunk in readable_chunks(folder, draft.lineage):
         record.add(chunk.record)
     for note in _notes(folder, draft.lineage):
         record.add(note)
@@ -154,12 +154,12 @@ def with_chunk_records(folder: Folder, draft: Manifest) -> Manifest:
 def drop_chunks_of_damaged_notes(folder: Folder, lineage: str) -> None:
     """Nothing says any longer what their samples were made from."""
     if None in _notes(folder, lineage):
-        for chunk in _readable_chunks(folder, lineage):
+        for chunk in readable_chunks(folder, lineage):
             if chunk.record is None:
                 folder.journal.remove(chunk.block.table)
 
 
-def _readable_chunks(folder: Folder, lineage: str) -> Iterator[Chunk]:
+def readable_chunks(folder: Folder, lineage: str) -> Iterator[Chunk]:
     for name in folder.chunk_names(lineage):
         # A running builder may just have sealed it. A damaged one is made again.
         with contextlib.suppress(FileNotFoundError, CorruptCacheError):

@@ -5,7 +5,6 @@ does without pins.
 """
 
 import contextlib
-import ctypes
 import errno
 import fcntl
 import functools
@@ -21,6 +20,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
+from materialize.storage.access import MAP_FAILED, libc
 from materialize.storage.block import Span
 from materialize.storage.files import (
     check_writable,
@@ -121,11 +121,6 @@ def _is_still_at(file: IO[bytes], path: Path) -> bool:
         raise
 
 
-_libc = ctypes.CDLL(None)
-_libc.mmap.restype = ctypes.c_void_p
-_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
-_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
-_MAP_FAILED = ctypes.c_void_p(-1).value
 # A process may have only 1,024 descriptors. Past the first number, only folders get one.
 _MOST_OPEN_TABLES, _MOST_OPEN_LOCKS = 128, 384
 _MOST_READER_LOCKS = 256
@@ -160,10 +155,10 @@ class _MappedLock:
 
     def __init__(self, descriptor: int) -> None:
         fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        address = _libc.mmap(None, 1, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
-        if address == _MAP_FAILED:
+        address = libc.mmap(None, 1, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
+        if address == MAP_FAILED:
             raise OSError("The file cannot be mapped.")
-        weakref.finalize(self, _libc.munmap, address, 1)
+        weakref.finalize(self, libc.munmap, address, 1)
 
 
 class _OpenLock:

@@ -124,6 +124,16 @@ class Manifest(msgspec.Struct, frozen=True):
         return {name: file for shard in self.shards for name, file in shard.files.items()}
 
     @property
+    def stored_bytes(self) -> int:
+        return sum(file.size for file in self.files.values())
+
+    @property
+    def is_window(self) -> bool:
+        """Whether a refresh has taken it past the source's first samples."""
+        is_past_one_pass = self.inputs and self.stop > cursor_of(len(self.inputs.ids))
+        return bool(self.replaced or is_past_one_pass)
+
+    @property
     def items(self) -> range:
         """The items that it has reached. A window's may be any."""
         return range(0 if self.replaced else item_at(self.first), items_before(self.reach))

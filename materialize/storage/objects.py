@@ -11,7 +11,7 @@ from typing import IO, Any, NamedTuple, TypeVar
 
 from materialize.errors import CacheNotFoundError, StaleCacheError
 from materialize.storage import clouds
-from materialize.storage.stores import in_threads, ranged_file
+from materialize.storage.stores import in_threads, ranged_file, request_ranges
 
 _Result = TypeVar("_Result")
 
@@ -125,8 +125,7 @@ class ObjectStore:
                 if error := self._ask(name, functools.partial(fetch, *edges)):
                     raise error
 
-        edges = [0, *range(PART_BYTES, size, PART_BYTES), size + 1]
-        list(in_threads(copy_range, itertools.pairwise(edges)))
+        list(in_threads(copy_range, request_ranges(size, PART_BYTES)))
 
     def _range(self, name: str, start: int, stop: int) -> tuple[bytes, int]:
         """Also returns where the file ends, at the latest."""

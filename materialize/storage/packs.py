@@ -30,8 +30,10 @@ import numpy as np
 
 from materialize.errors import UsageError
 from materialize.limits import MAX_PACKS, MAX_PACKS_OF_SHARD
+from materialize.schema.checksums import GOLDEN
 from materialize.storage.block import Block, Count, FileName
 from materialize.storage.envelope import unwrapped, wrap
+from materialize.storage.formats import masked
 from materialize.storage.manifest import Manifest, manifest_from
 from materialize.storage.table import GUARD, SIZE, START, Columns, Table, guards
 
@@ -54,8 +56,6 @@ _SHIFT_BYTES, _CRC_BYTES = 8, 4
 _RECORD_HEAD, _RECORD_TAIL = 12, 4
 # The CRC-32C of any bytes that end with their own, as a pack does.
 _CRC_OF_CHECKED = 0x48674BC7
-# 2**64 over the golden ratio. In the order of their products with it, neighbours are far apart.
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 _Positive = Annotated[int, msgspec.Meta(ge=1, le=2**62)]
 
@@ -123,7 +123,7 @@ def dealt(packs: int, bundles: int) -> list[Table]:
     in_a_set = min(bundles, SET_BUNDLES)
     sets = np.array_split(np.arange(packs), bundles // in_a_set)
     hands = [numbers[first::in_a_set] for numbers in sets for first in range(in_a_set)]
-    return [hand[np.argsort(hand.astype(np.uint64) * _GOLDEN)] for hand in hands]
+    return [hand[np.argsort(hand.astype(np.uint64) * GOLDEN)] for hand in hands]
 
 
 class Packing(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
@@ -178,7 +178,7 @@ class Packing(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
         """In a bundle, that is a TFRecord record."""
         if not self.bundles:
             return pack
-        return b"".join([_record_head(len(pack)), pack, _masked(_CRC_OF_CHECKED)])
+        return b"".join([_record_head(len(pack)), pack, masked(_CRC_OF_CHECKED)])
 
     @property
     def prefix(self) -> str:
@@ -315,21 +315,16 @@ def _is_framed(stored: bytes, packing: Packing) -> bool:
     if not packing.bundles:
         return True
     head = _record_head(len(stored) - _RECORD_HEAD - _RECORD_TAIL)
-    return stored.startswith(head) and stored.endswith(_masked(_CRC_OF_CHECKED))
+    return stored.startswith(head) and stored.endswith(masked(_CRC_OF_CHECKED))
 
 
 def _record_head(size: int) -> bytes:
     length = size.to_bytes(8, "little")
-    return length + _masked(google_crc32c.value(length))
+    return length + masked(google_crc32c.value(length))
 
 
 def _crc(data: bytes) -> bytes:
     return int(google_crc32c.value(data)).to_bytes(_CRC_BYTES, "little")
-
-
-def _masked(crc: int) -> bytes:
-    """A checksum as TFRecord stores it."""
-    return (((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32).to_bytes(_CRC_BYTES, "little")
 
 
 def values_in(pack: bytes, field: int, start: int, size: int) -> memoryview:

@@ -11,7 +11,7 @@ import numpy as np
 from materialize.limits import BATCH_BITS
 from materialize.schema.fields import Schema
 from materialize.schema.samples import filled
-from materialize.storage.block import Block, BlockReader, Span
+from materialize.storage.block import Block, BlockReader, Span, table_row
 from materialize.storage.journal import read_chunk, write_chunk
 from materialize.storage.manifest import Manifest
 from materialize.storage.records import InputId, Record
@@ -128,7 +128,8 @@ class Segment:
         if rows > self.rows:
             return self
         last = self.span.low + rows - 1
-        stop = int(self._table(self.span._replace(low=last, high=last + 1))[0, AFTER])
+        assert self.schema
+        stop = int(table_row(self.span, self.schema, last)[AFTER])
         return replace(self, span=self.span._replace(high=last + 1), stop=stop)
 
     def parts(self, stretches: Sequence[tuple[int, int]]) -> list["Segment"]:
@@ -208,12 +209,6 @@ class Segment:
         assert self.schema
         with BlockReader(self.span, self.schema) as reader:
             return np.concatenate([table[:, columns] for _, table in reader.tables()])
-
-    def _table(self, span: Span) -> Table:
-        """The row table of a span of a few rows."""
-        assert self.schema
-        with BlockReader(span, self.schema) as reader:
-            return next(reader.tables())[1]
 
 
 def empty_inputs(

@@ -21,6 +21,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from materialize.errors import CorruptCacheError, UsageError
+from materialize.schema.checksums import mixed
 from materialize.schema.fields import Schema
 from materialize.storage.block import Block, BlockReader, Span, cut, rows_at
 from materialize.storage.folder import TAG, as_folder, names_with, refuse_foreign
@@ -36,6 +37,7 @@ _SNAPSHOT_DIGITS = 16
 _REMEMBERED_SNAPSHOTS = 200
 _NAMED_INPUTS = 5
 _UPSTREAM = "derived from"
+TIME_FORMAT = "%Y-%m-%dT%H:%M:%SZ"
 # The audit event by which a build learns that its source uses a cache. Its arguments are "load",
 # "read" or "inputs", and the `StoredCache`s.
 CACHE_USE = "materialize.cache"
@@ -150,8 +152,8 @@ def with_shapes(checks: NDArray[Any], shapes: NDArray[np.int64]) -> Hashes:
     """The hashes of one field's values, from a checksum and a row of sizes for each."""
     hashes = checks.view(np.uint64)
     for sizes in shapes.T.astype(np.uint64):
-        hashes = _mixed(hashes) + sizes
-    return _mixed(hashes)
+        hashes = mixed(hashes) + sizes
+    return mixed(hashes)
 
 
 def _is_listed(span: Span) -> bool:
@@ -166,13 +168,6 @@ def _of_span(schema: Schema, span: Span) -> Digest:
 
 def _joined(schema: Schema, digests: Iterable[Digest]) -> Digest:
     return functools.reduce(Digest.followed_by, digests, Digest(0, (0,) * len(schema.fields)))
-
-
-def _mixed(numbers: Hashes) -> Hashes:
-    """The last step of SplitMix64, which gives different numbers for different numbers."""
-    numbers = (numbers ^ (numbers >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    numbers = (numbers ^ (numbers >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return numbers ^ (numbers >> np.uint64(31))
 
 
 class Held(NamedTuple):
@@ -296,7 +291,7 @@ def dated(store: Store, manifest: Manifest) -> Origin:
 
 
 def _as_text(seconds: float) -> str:
-    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
+    return time.strftime(TIME_FORMAT, time.gmtime(seconds))
 
 
 def _changes(old: Manifest, new: Manifest) -> Iterator[Change]:

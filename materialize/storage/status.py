@@ -25,6 +25,7 @@ from materialize.storage.files import replacing
 from materialize.storage.folder import STATUS, Folder
 from materialize.storage.manifest import read_manifest
 from materialize.storage.table import fingerprint
+from materialize.text import valid_unicode
 
 State = Literal["running", "stopped", "failed"]
 SPAN_WORDS = 4
@@ -93,7 +94,7 @@ def status_of(key: str, target: int | None, readable: Readable) -> Status:
 
 
 def write_status(folder: Folder, status: Status, state: State, message: str = "") -> None:
-    now, message = time.time(), message.encode(errors="backslashreplace").decode()
+    now, message = time.time(), valid_unicode(message)
     text = restated(status.listing, state, now, message)
     status = msgspec.structs.replace(status, state=state, time=now, message=message, listing=text)
     with replacing(folder.journal.path / STATUS, durable=False) as file:

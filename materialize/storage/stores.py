@@ -7,6 +7,7 @@ any store, and `places.py` opens the store that a path names.
 import collections
 import contextlib
 import io
+import itertools
 import os
 import re
 import shutil
@@ -60,6 +61,11 @@ def range_of(store: Store, name: str, start: int, stop: int) -> bytes:
     with store.open(name) as file:
         file.seek(start)
         return file.read(max(0, stop - start))
+
+
+def request_ranges(size: int, step: int) -> list[tuple[int, int]]:
+    """The last asks for a byte more, which shows if the file is too long."""
+    return [*itertools.pairwise([0, *range(step, size, step), size + 1])]
 
 
 def ranged_file(fetch: Callable[[int, int], tuple[bytes, int]]) -> IO[bytes]:

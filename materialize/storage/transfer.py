@@ -27,7 +27,7 @@ from materialize.storage.manifest import Manifest, read_manifest, readable_manif
 from materialize.storage.packed import Extent, PackedStore, rest_of
 from materialize.storage.packs import Packing, encode_pack, new_cutting, plan_packs, values_in
 from materialize.storage.publish import publish
-from materialize.storage.stores import LocalStore, Store, in_threads
+from materialize.storage.stores import LocalStore, Store, in_threads, request_ranges
 from materialize.storage.table import Columns, Table
 from materialize.storage.turns import as_bucket, writers_lock
 from materialize.storage.verify import damage_error
@@ -166,14 +166,9 @@ def _matches(store: Store, name: str, file: File) -> bool:
 
 def _ranges(store: Store, name: str, size: int) -> Generator[bytes, None, None]:
     """A file that should have this size. If it is longer, so is what comes."""
-    ranges = _request_ranges(size)
+    ranges = request_ranges(size, _RANGE_BYTES)
     each = map if store.is_local or len(ranges) == 1 else in_threads
     yield from each(lambda one: store.read_range(name, *one), ranges)
-
-
-def _request_ranges(size: int) -> list[tuple[int, int]]:
-    """The last asks for a byte more, which shows if the file is too long."""
-    return [*itertools.pairwise([0, *range(_RANGE_BYTES, size, _RANGE_BYTES), size + 1])]
 
 
 class _Object(NamedTuple):
@@ -322,7 +317,7 @@ def _has_arrived(one: _Object) -> bool:
     content = io.BufferedReader(_Content(one))
     return all(
         one.store.read_range(one.name, start, stop) == content.read(stop - start)
-        for start, stop in _request_ranges(sum(one.sizes))
+        for start, stop in request_ranges(sum(one.sizes), _RANGE_BYTES)
     )
 
 

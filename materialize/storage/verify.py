@@ -5,7 +5,7 @@ from pathlib import Path
 
 from materialize.errors import CorruptCacheError
 from materialize.schema.fields import Schema
-from materialize.storage.block import REMEDY, Block, BlockReader, RowGroup, Span
+from materialize.storage.block import REMEDY, Block, BlockReader, RowGroup, Span, table_row
 from materialize.storage.files import checksum
 from materialize.storage.journal import write_chunk
 from materialize.storage.locks import Pin
@@ -70,7 +70,7 @@ def evident_damage(store: Store, manifest: Manifest) -> dict[str, str]:
         present = store.objects.sizes()
         names = map(store.listed.stored_name, manifest.files)
         return {name: "is missing" for name in names if name not in present}
-    small = sum(file.size for file in manifest.files.values()) <= _SMALL_CACHE_BYTES
+    small = manifest.stored_bytes <= _SMALL_CACHE_BYTES
     is_cheap = small and not isinstance(store, ObjectStore)
     return (wrong_bytes if is_cheap else wrong_sizes)(store, manifest.shards)
 
@@ -86,9 +86,7 @@ def salvage(span: Span, schema: Schema, journal: Path, lineage: str) -> None:
         table, first = group.table, span.block.first
         if group.first_row > span.listed_low:
             try:
-                before = span._replace(low=group.first_row - 1, high=group.first_row)
-                with BlockReader(before, schema) as reader:
-                    first = int(next(reader.tables())[1][0, AFTER])
+                first = int(table_row(span, schema, group.first_row - 1)[AFTER])
             except CorruptCacheError:
                 # Only the row before says where a row starts, so give this one up as well.
                 first, table = int(table[0, AFTER]), table[1:]

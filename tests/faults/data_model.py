@@ -17,6 +17,7 @@ import tempfile
 import warnings
 from pathlib import Path
 
+import pytest
 from hypothesis import HealthCheck, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -49,6 +50,7 @@ from materialize.maintenance.sharing import share
 from materialize.storage.packs import PACKS
 from materialize.storage.places import open_store
 from tests.faults.sweep import CRASHED, Fault, run_with
+from tests.support.packs import shrink_packs
 
 FORMATS = st.sampled_from(["tf", "hdf5"])
 CODECS = st.dictionaries(st.sampled_from(["read", "id"]), st.sampled_from(["zlib", "zstd"]))

@@ -49,7 +49,7 @@ def opened(source, seed):
 @pytest.mark.parametrize("source", [draws, indexed(lambda i: (SHARED.random(), random.random()))])
 def test_sources_that_alternate_draw_what_each_draws_alone(source):
     def values(copy, item):
-        return [sample.values for sample in copy.samples(item)]
+        return [sample.values for sample in copy.each_sample(item)]
 
     before, alone = global_state(), []
     for seed in (1, 2):

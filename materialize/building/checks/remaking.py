@@ -34,7 +34,7 @@ from materialize.sources.adapters import Exhausted
 from materialize.sources.kinds import Kind, kind_of
 from materialize.sources.recipe import Recipe
 from materialize.sources.seeding import Unseeded, watching_entropy
-from materialize.storage.block import BlockReader, Span, cut
+from materialize.storage.block import BlockReader, Span, cut, table_row
 from materialize.storage.manifest import Manifest
 from materialize.storage.segment import place_in_source
 from materialize.storage.status import Readable
@@ -131,9 +131,7 @@ def _read(spans: list[Span], schema: Schema, number: int) -> StoredSample:
 def _cursor_before(span: Span, schema: Schema) -> int:
     if span.low == span.listed_low:
         return span.block.first
-    with BlockReader(span._replace(low=span.low - 1, high=span.low), schema) as reader:
-        _, table = next(reader.tables())
-        return int(table[0, AFTER])
+    return int(table_row(span, schema, span.low - 1)[AFTER])
 
 
 def warn_of_unseeded(fields: set[str], seen: Unseeded | None) -> None:

@@ -14,7 +14,6 @@ from materialize.storage.journal import with_chunk_records
 from materialize.storage.manifest import Manifest, read_manifest
 from materialize.storage.records import Part
 from materialize.storage.stores import Store
-from materialize.storage.table import cursor_of
 from materialize.storage.verify import evident_damage
 
 _LISTED_CHANGES = 20
@@ -98,8 +97,7 @@ def differences(request: Request, stored: Manifest) -> list[str]:
     wanted, held = request.part, stored.part
     if _share(wanted) != _share(held):
         changes.append(f"it is {_as_text(held)}, and {_as_text(wanted)} was asked for")
-    is_past_one_pass = stored.inputs and stored.stop > cursor_of(len(stored.inputs.ids))
-    if (stored.replaced or is_past_one_pass) and not request.refresh:
+    if stored.is_window and not request.refresh:
         last = stored.replaced + stored.count - 1
         changes.append(
             f"it is a refreshed window of samples {stored.replaced:,} to {last:,}, not the first n"

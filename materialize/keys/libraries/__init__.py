@@ -59,11 +59,11 @@ def content_of(value: Any, rules: Rules) -> Any:
     return None
 
 
-def settings(rules: Rules, reach: Reach) -> Iterator[Setting]:
+def settings(rules: Rules) -> Iterator[Setting]:
     """Values that a library holds on behalf of the code that has been reached."""
-    yield from configs.absl_settings(rules, reach)
-    yield from configs.gin_settings(reach)
-    yield from caches.input_settings(rules, reach)
+    yield from configs.absl_settings(rules)
+    yield from configs.gin_settings(rules.reach)
+    yield from caches.input_settings(rules)
 
 
 def gpu_use(reach: Reach) -> Literal["", "names", "holds"]:

@@ -52,8 +52,8 @@ def held_snapshots(reach: Reach) -> tuple[str, ...]:
     return tuple(dict.fromkeys(cache.snapshot for cache in _held(reach)))
 
 
-def input_settings(rules: Rules, reach: Reach) -> Iterator[Setting]:
-    held = _held(reach) if _OF_INPUTS & reach.attributes else []
+def input_settings(rules: Rules) -> Iterator[Setting]:
+    held = _held(rules.reach) if _OF_INPUTS & rules.reach.attributes else []
     if held and rules.uses_new_rule(after=2):
         inputs = [_of_inputs(part.manifest) for cache in held for part in cache._view.parts]
         yield Setting("the inputs of the caches that the source reads", (), inputs)

@@ -36,8 +36,8 @@ def of_absl(value: Any, rules: Rules) -> Any:
     return None
 
 
-def absl_settings(rules: Rules, reach: Reach) -> Iterator[Setting]:
-    flag_sets = list(rules.flag_sets)
+def absl_settings(rules: Rules) -> Iterator[Setting]:
+    reach, flag_sets = rules.reach, list(rules.flag_sets)
     module = sys.modules.get("absl.flags")
     # `flags.FLAGS.size` reaches them through the module.
     if module and not flag_sets and "FLAGS" in reach.names and "absl" in reach.mentions:
