@@ -27,9 +27,7 @@ from materialize.storage.snapshots import (
     CACHE_USE,
     Digest,
     Hashes,
-    Upstream,
     hashes_at,
-    input_digests,
     with_shapes,
 )
 from materialize.text import counted
@@ -155,6 +153,9 @@ class AllFields:
     def schema(self) -> Schema:
         return self._layout()[0] if self.added else self.sources[()].schema
 
+    def select(self, indices: Indices) -> "AllFields":
+        return AllFields({path: source.select(indices) for path, source in self.sources.items()})
+
     def _layout(self) -> tuple[Schema, tuple[tuple[Path, int], ...]]:
         # Not kept: a source's exact codecs may change.
         return _layout(tuple((path, source.schema) for path, source in self.sources.items()))
@@ -233,69 +234,6 @@ def _layout(
         for number, rest in enumerate(schema.tree.paths())
     }
     return whole, tuple(origins[path] for path in whole.tree.paths())
-
-
-def check_lines_up(name: str, ours: AllFields, theirs: AllFields) -> None:
-    """Raises if the cache that is to be the field `name` is known to be of other samples."""
-    problem = None
-    if theirs.view.count != ours.view.count:
-        problem = f"it has {counted(theirs.view.count, 'sample')}, and this has {ours.view.count:,}"
-    elif all(part.manifest.inputs for part in (*ours.view.parts, *theirs.view.parts)):
-        ids, their_ids = ours.input_ids().astype(object), theirs.input_ids().astype(object)
-        for at in np.flatnonzero(ids != their_ids)[:1]:
-            problem = f"its sample {at} is of input {their_ids[at]!r}, and not of {ids[at]!r}"
-        problem = problem or _derived_from_others(ours, theirs.view, ids)
-    if problem:
-        raise UsageError(
-            f"The cache for field {name!r}, at {theirs.view.parts[0].store.url}, does not line up "
-            f"with this one: {problem}. Build it again from these samples, or add it before you "
-            "select."
-        )
-
-
-def _derived_from_others(ours: AllFields, other: View, ids: NDArray[Any]) -> str | None:
-    """A problem, if `derive` made the other cache from an earlier state of our samples."""
-    manifest, paths = other.parts[0].manifest, ours.schema.tree.paths()
-    upstream = Upstream.of(manifest)
-    is_whole = other.stored_count == manifest.total
-    if not (upstream and manifest.inputs and is_whole and set(upstream.paths) <= set(paths)):
-        return None
-    if other.selected is not None:
-        return _selected_from_others(ours.view, other, ids)
-    stops = np.append(np.flatnonzero(ids[1:] != ids[:-1]) + 1, len(ids))
-    digests = input_digests(ours.hashes([*map(paths.index, upstream.paths)]), stops)
-    then = dict(zip(manifest.inputs.ids, manifest.inputs.files, strict=True))
-    changed = [name for name, now in zip(ids[stops - 1], digests, strict=True) if then[name] != now]
-    # It may also come from a later stage, whose fields have the same names.
-    has_our_source = upstream.source == ours.view.parts[0].manifest.source
-    if changed and (has_our_source or len(changed) < len(digests)):
-        return f"it was derived from other samples of input {changed[0]!r}"
-    return None
-
-
-def _selected_from_others(view: View, other: View, ids: NDArray[Any]) -> str | None:
-    """The same for a selection of that cache, by the whole inputs that both were taken from."""
-    whole, theirs = View(view.parts), View(other.parts)
-    whole_ids = whole.per_sample(input_ids).astype(object)
-    firsts, sizes = _runs(whole_ids)[:, view.positions()]
-    their_firsts, their_sizes = _runs(theirs.per_sample(input_ids))[:, other.positions()]
-    # An input of another size may have been derived from a selection of its samples.
-    is_comparable = sizes == their_sizes
-    is_shifted = view.positions() - firsts != other.positions() - their_firsts
-    for at in np.flatnonzero(is_comparable & is_shifted)[:1]:
-        return f"its sample {at} was derived from another sample of input {ids[at]!r}"
-    wanted = np.flatnonzero(np.isin(_runs(whole_ids)[0], firsts[is_comparable]))
-    if not len(wanted):
-        return None
-    ours = AllFields({(): OnDisk(ViewReader(whole.select(wanted)))})
-    return _derived_from_others(ours, theirs, whole_ids[wanted])
-
-
-def _runs(ids: NDArray[Any]) -> Indices:
-    """Two rows: where each sample's run of equal ids begins, and how long it is."""
-    firsts = np.flatnonzero(np.append(True, ids[1:] != ids[:-1]))
-    sizes = np.diff(firsts, append=len(ids))
-    return np.repeat([firsts, sizes], sizes, axis=1)
 
 
 def end_to_end(views: Sequence[AllFields], counts: Sequence[int]) -> dict[Path, Source]:

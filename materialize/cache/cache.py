@@ -14,11 +14,11 @@ from materialize.cache.added import (
     AllFields,
     OnDisk,
     Source,
-    check_lines_up,
     end_to_end,
     from_array,
     from_table,
 )
+from materialize.cache.lining_up import check_lines_up
 from materialize.cache.stored import (
     Skipped,
     StoredCache,

@@ -118,7 +118,7 @@ def _dense(array: NDArray[Any]) -> NDArray[Any]:
 def _inputs_of(cache: Cache, batch_size: int | None) -> tuple[list[InputId], Indices, Indices]:
     """The ids as they first come, the samples grouped by them, and where each group stops."""
     count = len(cache)
-    if not all(part.manifest.inputs for part in cache._view.parts):
+    if not cache._view.has_inputs:
         run = -(-_RUN // batch_size) * batch_size if batch_size else _RUN
         stops = np.append(np.arange(run, count, run), count)
         return list(range(len(stops))), np.arange(count), stops

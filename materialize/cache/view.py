@@ -54,6 +54,25 @@ class View:
     def count(self) -> int:
         return self.stored_count if self.selected is None else len(self.selected)
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether it has all that its caches hold, in order."""
+        return self.selected is None and all(one.count == one.manifest.count for one in self.parts)
+
+    @property
+    def has_inputs(self) -> bool:
+        return all(part.manifest.inputs for part in self.parts)
+
+    def by_part(self) -> Iterator[tuple[Indices, "View"]]:
+        """The indices of the samples that come from each part, and a view of those alone."""
+        positions, first = self.positions(), 0
+        for part in self.parts:
+            indices = np.flatnonzero((positions >= first) & (positions < first + part.count))
+            if len(indices):
+                selected = None if self.selected is None else positions[indices] - first
+                yield indices, View((part,), selected)
+            first += part.count
+
     def spans(self) -> list[Span]:
         return [span for part in self.parts for span in part.spans()]
 
