@@ -147,6 +147,9 @@ class Loader(KerasInput):
             self._transformer.fields if self._transformer else ServedFields(fields.schema, options)
         )
         Epochs(options, fields.view.count)
+        # Taken once, so that the order stays when the samples move into other shards.
+        is_in_blocks = self._options.in_blocks or is_far(fields.view)
+        self._stretches = Grid(fields.view.spans()).stretches if is_in_blocks else None
         framework = FRAMEWORKS[to](device)
         # One that was given or resumed, and one for a process that turns out to be alone.
         self._seed = options.shuffle_seed
@@ -160,11 +163,9 @@ class Loader(KerasInput):
 
     def _plan(self) -> _Plan:
         epochs, view = self._epochs(), self._fields.view
-        is_in_blocks = self._options.in_blocks or is_far(view)
-        stretches = Grid(view.spans()).stretches if is_in_blocks else None
         # Hosts that drew their own orders would overlap, and their global seeds may differ too.
         default = AGREED_SEED if epochs.options.hosts > 1 else self._own_seed
-        order = Order(epochs, self._weights, view.selected, stretches)
+        order = Order(epochs, self._weights, view.selected, self._stretches)
         return _Plan(epochs, order, default if self._seed is None else self._seed)
 
     def __len__(self) -> int:

@@ -62,12 +62,14 @@ def load(
         raise damage_error(store, damage)
     refuse_part(store, manifest)
     mark_used(store)
-    if local is not None:
-        # A source that calls this depends on the origin, since the copy lags behind.
-        assert manifest.schema
-        origin = StoredCache(open_for_python(path), manifest, manifest.count, manifest.schema)
-        sys.audit(CACHE_USE, "load", (origin,))
-    return Cache(store, manifest)
+    if local is None:
+        return Cache(store, manifest)
+    # A source that calls this depends on the origin, since the copy lags behind.
+    assert manifest.schema
+    origin = StoredCache(open_for_python(path), manifest, manifest.count, manifest.schema)
+    copy = replace(StoredCache.opened(store, manifest, manifest.count), origin=origin.store.url)
+    sys.audit(CACHE_USE, "load", (origin, copy))
+    return Cache._of(View((copy,)), {})
 
 
 def _with_mirror(path: PathLike, local: PathLike | None, limit: int, at: str | None) -> Cache:
@@ -95,7 +97,7 @@ def _load_at(path: PathLike, local: PathLike | None, at: str) -> Cache:
         # It is opened first, so that it is kept if another process moves the copy on at once.
         cache = replace(StoredCache.opened(folder, manifest, count), named_by="")
         _update(folder, store, manifest)
-        cache = replace(cache, mark=reader_mark(folder, manifest))
+        cache = replace(cache, mark=reader_mark(folder, manifest), origin=origin.url)
     return Cache._of(View((cache.reopened(),)), {})
 
 

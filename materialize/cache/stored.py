@@ -20,17 +20,20 @@ from materialize.storage.kept import (
     Version,
     checked_tag,
     encoded,
+    inputs_told,
+    kept_name,
     kept_versions,
     put_hold,
     read_hold,
     read_version,
     reader_mark,
-    store_for,
     tag_file,
 )
 from materialize.storage.locks import ReaderMark
 from materialize.storage.manifest import MANIFEST, Manifest, read_manifest
 from materialize.storage.mirror import Mirror
+from materialize.storage.packed import PackedStore
+from materialize.storage.places import open_store
 from materialize.storage.publish import put_manifest, tidy
 from materialize.storage.snapshots import Digest, Held, dated, digest_of, rows_to_read, same_rows
 from materialize.storage.stores import LocalStore, Store
@@ -64,6 +67,8 @@ class StoredCache:
     mark: ReaderMark | None = None
     # Where loaders keep what they fetch.
     mirror: Mirror | None = None
+    # For the copy that `load(local=)` keeps, the place that it is of.
+    origin: str = ""
 
     @classmethod
     def opened(cls, store: Store, manifest: Manifest, count: int) -> "StoredCache":
@@ -81,6 +86,10 @@ class StoredCache:
 
     def spans(self) -> list[Span]:
         return cut(self.manifest.spans(self.store), 0, self.count)
+
+    @property
+    def _held(self) -> Held:
+        return Held.at(self.store, self.manifest)
 
     def digest(self) -> Digest:
         return self.known_digest or digest_of(self.schema, self.spans())
@@ -104,9 +113,10 @@ class StoredCache:
     def _found(self) -> "StoredCache":
         for version in self._versions():
             store, new, file = version
-            if new == self.manifest and file == self.file:
+            if (new, file) == (self.manifest, self.file) and _is_packed_alike(store, self.store):
                 return self
-            if new.count >= self.count and self._is_start_of(version.held):
+            is_alike = new.count >= self.count and _has_same_first_ids(self.manifest, new)
+            if is_alike and self._is_start_of(version.held):
                 assert new.schema
                 # An exact codec can change while the samples stay the same.
                 schema = self.schema.with_codecs(new.schema.codecs)
@@ -119,22 +129,24 @@ class StoredCache:
 
     def _versions(self) -> Iterator[Version]:
         """Where the samples may be, the likeliest first."""
-        if self.file != MANIFEST and (own := read_version(self.store, self.file)):
+        if self.file != MANIFEST and (own := read_version(_anew(self.store, self.file), self.file)):
             yield own
-        store = store_for(self.store, MANIFEST)
+        store = _anew(self.store, MANIFEST)
         current = Version(store, finished_manifest(store), MANIFEST)
         # An update that only adds has the same first samples, but tells of other inputs.
-        if current.manifest.inputs == self.manifest.inputs:
+        if inputs_told(current.manifest) == inputs_told(self.manifest):
             yield current
-        own_snapshot = (
-            None if rows_to_read(self.spans()) else Held.at(store, self.manifest).snapshot()
-        )
-        if own_snapshot and (own := read_version(store, KEPT + own_snapshot)):
+        snapshot = None if rows_to_read(self.spans()) else self._held.snapshot()
+        if snapshot and (own := read_version(store, KEPT + kept_name(snapshot, self.manifest))):
             yield own
         yield current
         yield from kept_versions(store)
 
     def tag(self, name: str) -> None:
+        if self.origin:
+            there = open_store(self.origin, for_copy=True)
+            replace(self, store=there, file=MANIFEST, origin="").tag(name)
+            return
         name, snapshot = checked_tag(name), self.digest().snapshot(self.schema)
         if self.manifest.replaced:
             raise UsageError(
@@ -142,7 +154,7 @@ class StoredCache:
                 "`materialize copy` it to keep its samples."
             )
         # A tag that was killed left the lock file, which is the only sign of what else it left.
-        tidy(self.store)
+        tidy(_anew(self.store, MANIFEST))
         with _locked_unless_busy(self.store) as is_locked:
             cache = self.reopened()
             store, manifest = cache.store, cache.manifest
@@ -154,20 +166,22 @@ class StoredCache:
                 )
             if hold:
                 return
-            within = digest_of(cache.schema, manifest.spans(store)).snapshot(cache.schema)
+            within = cache.file.removeprefix(KEPT)
             if cache.file == MANIFEST:
+                whole = digest_of(cache.schema, manifest.spans(store)).snapshot(cache.schema)
+                within = kept_name(whole, manifest)
                 manifest = msgspec.structs.replace(manifest, origin=dated(store, manifest))
                 store.put(KEPT + within, encoded(store, manifest))
             # A builder that has the lock sees the tag when it publishes.
             if is_locked and not names_with(TAG, store):
-                main = store_for(store, MANIFEST)
+                main = _anew(store, MANIFEST)
                 current = finished_manifest(main)
                 current = msgspec.structs.replace(current, origin=dated(main, current))
                 put_manifest(main, current, has_tags=True)
             put_hold(store, Hold(snapshot, self.count, within, tag=name))
 
     def _is_start_of(self, new: Held) -> bool:
-        old = Held.at(self.store, self.manifest)
+        old = self._held
         start = new.first(self.count)
         if same_rows(self.spans(), start.spans):
             return True
@@ -192,6 +206,25 @@ def _locked_unless_busy(store: Store) -> Iterator[bool]:
         else:
             is_locked = True
         yield is_locked
+
+
+def _anew(store: Store, file: str) -> Store:
+    """A packed store goes by the manifest last read through it, and other views may share it."""
+    return PackedStore(store.objects, file) if isinstance(store, PackedStore) else store
+
+
+def _is_packed_alike(one: Store, other: Store) -> bool:
+    if isinstance(one, PackedStore) and isinstance(other, PackedStore):
+        return one.listed.packing_of_table == other.listed.packing_of_table
+    return True
+
+
+def _has_same_first_ids(old: Manifest, new: Manifest) -> bool:
+    """Under other ids, the same samples would be joined to other labels."""
+    if not (old.inputs and new.inputs):
+        return True
+    reached = items_before(old.stop)
+    return old.inputs.ids[:reached] == new.inputs.ids[:reached]
 
 
 def _continues(old: Manifest, new: Manifest) -> bool:

@@ -15,6 +15,7 @@ from materialize.storage.kept import (
     holds_in,
     kept_versions,
     known_tags,
+    snapshot_in,
     tag_file,
     version_of,
 )
@@ -39,7 +40,7 @@ def log_of(store: Store) -> list[Logged]:
     """Newest first. Tags that were copied in, or are older than the log, come last."""
     current, tags = finished_manifest(store), holds_in(store)
     entries = [*filter(None, [log_entry(Held.at(store, current))]), *reversed(current.earlier)]
-    kept = {name.removeprefix(KEPT) for name in names_with(KEPT, store)}
+    kept = set(map(snapshot_in, names_with(KEPT, store)))
     kept.update(entry.snapshot for entry in entries[:1])
     # A released cache's entry is repeated when the same samples are written again.
     entries = [next(same) for _, same in itertools.groupby(entries, lambda one: one.snapshot)]
@@ -135,4 +136,4 @@ def _remains(version: Version, current: Manifest, tags: list[str]) -> Remains:
     size = sum(file.size for name, file in old.files.items() if name not in shared)
     ids = set(current.inputs.ids if current.inputs else ())
     removed = [name for name in (old.inputs.ids if old.inputs else ()) if name not in ids]
-    return Remains(version.file.removeprefix(KEPT), tags, size, removed)
+    return Remains(snapshot_in(version.file), tags, size, removed)

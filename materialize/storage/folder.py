@@ -29,12 +29,13 @@ COPY_NOTE = "materialize.copy"
 MIRROR = "materialize.pieces"
 # The starts of the names of a kept manifest, and of the holds on one (see storage.kept).
 KEPT, TAG, UNTIL = "materialize.snapshot-", "materialize.tag-", "materialize.until-"
+KEPT_NAME = r"[0-9a-f]{16}(-[0-9a-f]{16})?"
 DRAFT, STATUS = "draft.json", "status.json"
 # In the journal: release 0.2's notes, and a draft that a later one, of other inputs, took over.
 NOTES, EARLIER_DRAFT = ".notes", ".draft"
 
 _LEFTOVER = re.compile(rf"{SHARD_FILE}|{TEMPORARY}[0-9a-f]{{32}}(\.[\w-]+)?")
-_KEEPING = re.compile(rf"({KEPT}|{UNTIL})[0-9a-f]{{16}}|{TAG}[0-9a-f]{{32}}")
+_KEEPING = re.compile(rf"({KEPT}|{UNTIL}){KEPT_NAME}|{TAG}[0-9a-f]{{32}}")
 HARMLESS = {".DS_Store", "Thumbs.db", "desktop.ini", "lost+found", ".gitignore", ".gitkeep"}
 
 

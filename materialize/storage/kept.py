@@ -16,7 +16,7 @@ import msgspec
 from materialize.errors import CacheNotFoundError, CorruptCacheError, UsageError
 from materialize.storage.block import Count
 from materialize.storage.envelope import FORMAT_VERSION, unwrapped, wrap
-from materialize.storage.folder import KEPT, TAG, UNTIL, as_folder, names_with
+from materialize.storage.folder import KEPT, KEPT_NAME, TAG, UNTIL, as_folder, names_with
 from materialize.storage.locks import ReaderMark, is_marked
 from materialize.storage.manifest import MANIFEST, Manifest, read_manifest
 from materialize.storage.packed import PackedStore
@@ -29,21 +29,22 @@ _DAY = 24 * 3600
 _MOST_TAGS_NAMED = 20
 
 _Snapshot = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{16}\Z")]
+_KeptName = Annotated[str, msgspec.Meta(pattern=rf"^{KEPT_NAME}\Z")]
 
 
 class Hold(msgspec.Struct, frozen=True, omit_defaults=True):
-    """Keeps the manifest of the snapshot `within`, for the sake of its first `samples`."""
+    """Keeps the manifest that is named `within`, for the sake of its first `samples`."""
 
     snapshot: _Snapshot
     samples: Count
-    within: _Snapshot
+    within: _KeptName
     # It has one of these: a name, or the time at which it ends.
     tag: str = ""
     until: Count = 0
 
     @property
     def file(self) -> str:
-        return tag_file(self.tag) if self.tag else UNTIL + self.snapshot
+        return tag_file(self.tag) if self.tag else UNTIL + self.within
 
 
 class Version(NamedTuple):
@@ -63,6 +64,24 @@ def tag_file(name: str) -> str:
     return TAG + hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:32]
 
 
+def inputs_told(manifest: Manifest) -> tuple[object, ...]:
+    """What decides which input each sample is of. Equal snapshots may differ in it."""
+    return manifest.inputs, manifest.input_reads, manifest.skipped
+
+
+def kept_name(snapshot: str, manifest: Manifest) -> str:
+    """Under one name, a manifest is only ever replaced by one that a reader cannot tell from it."""
+    if not (manifest.inputs or manifest.skipped):
+        return snapshot
+    told = msgspec.json.encode(inputs_told(manifest), order="sorted")
+    return f"{snapshot}-{hashlib.sha256(told).hexdigest()[:16]}"
+
+
+def snapshot_in(file: str) -> str:
+    """That of a kept manifest's file."""
+    return file.removeprefix(KEPT).partition("-")[0]
+
+
 def store_for(store: Store, file: str) -> Store:
     """In a bucket, each manifest says how its own shards are packed."""
     if isinstance(store, PackedStore) and store.manifest_file != file:
@@ -76,9 +95,9 @@ def read_version(store: Store, file: str) -> Version | None:
     return Version(store, manifest, file) if manifest else None
 
 
-def kept_versions(store: Store, first: str = "") -> Iterator[Version]:
-    """Those that can be read, starting with that of the snapshot `first`."""
-    for file in sorted(names_with(KEPT, store), key=lambda file: file != KEPT + first):
+def kept_versions(store: Store) -> Iterator[Version]:
+    """Those that can be read."""
+    for file in sorted(names_with(KEPT, store)):
         with contextlib.suppress(CorruptCacheError):
             if version := read_version(store, file):
                 yield version
@@ -125,8 +144,9 @@ def find(store: Store, at: str) -> tuple[Version, int, str]:
     current = read_version(store, MANIFEST)
     if current and current.held.snapshot() == at:
         return current, current.manifest.count, ""
-    if KEPT + at in names_with(KEPT, store) and (version := read_version(store, KEPT + at)):
-        return version, version.manifest.count, ""
+    for file in sorted(names_with(KEPT, store)):
+        if snapshot_in(file) == at and (version := read_version(store, file)):
+            return version, version.manifest.count, ""
     tags = holds_in(store)
     for hold in tags:
         if hold.snapshot == at:
@@ -197,21 +217,23 @@ def keep_if_in_use(store: Store, old: Manifest, new: Manifest) -> None:
         return
     before, after = Held.at(store, old), Held.at(store, new)
     snapshot = before.snapshot()
-    if snapshot is None or snapshot == after.snapshot():
+    if snapshot is None or (snapshot == after.snapshot() and inputs_told(old) == inputs_told(new)):
         return
     if store.is_local and not old.inputs and after.begins_with(before):
         # A reader finds its samples in the extended cache, and a dataset has pinned its files.
         return
-    store.put(KEPT + snapshot, encoded(store, old))
+    name = kept_name(snapshot, old)
+    store.put(KEPT + name, encoded(store, old))
     if not store.is_local:
         midnight = (int(time.time()) // _DAY + 1 + BUCKET_DAYS) * _DAY
-        put_hold(store, Hold(snapshot, old.count, snapshot, until=midnight))
+        put_hold(store, Hold(snapshot, old.count, name, until=midnight))
 
 
 def follow_current(store: Store, manifest: Manifest) -> None:
     """If the same samples are kept too, they need no files but the ones that they now lie in."""
     kept = names_with(KEPT, store)
-    if kept and (file := KEPT + (Held.at(store, manifest).snapshot() or "")) in kept:
+    snapshot = Held.at(store, manifest).snapshot() if kept else None
+    if snapshot and (file := KEPT + kept_name(snapshot, manifest)) in kept:
         store.put(file, encoded(store, manifest))
 
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from materialize import CacheNotFoundError, CorruptCacheError, UsageError, load
+from materialize import CacheNotFoundError, CorruptCacheError, UsageError, build, for_each, load
 from materialize.maintenance.catalog import own_files
 from materialize.maintenance.copy import copy
 from materialize.storage import verify
@@ -15,6 +15,7 @@ from tests.cache.conftest import built
 from tests.cache.samples import COUNT, ids_of
 from tests.support.cohort import make, samples, table
 from tests.support.helpers import contents, flip
+from tests.support.packs import new_mirror
 
 
 @pytest.fixture
@@ -206,3 +207,11 @@ def test_a_refused_origin_points_to_the_copy_only_if_that_is_whole(path, local, 
     for folder in (local, local.with_name("empty")):
         with pytest.raises(PermissionError, match=r"^403$"):
             load(path, local=folder)
+
+
+def test_a_tag_is_made_where_the_cache_came_from(path, tmp_path):
+    build(for_each([1, 2], lambda number: [number]), None, new_mirror(path), workers=1)
+    load(path, local=tmp_path / "copy").tag("first")
+    build(for_each([3], lambda number: [number]), None, path, workers=1, on_stale="rebuild")
+    load(path, local=tmp_path / "copy", at="first").tag("second")
+    assert [*load(path, at="first")] == [*load(path, at="second")] == [1, 2]
