@@ -20,7 +20,7 @@ from materialize.building.reports import (
 )
 from materialize.building.request import Request
 from materialize.building.run import Run
-from materialize.building.shared import with_later_versions
+from materialize.building.shared import with_later_versions, with_time_checked
 from materialize.building.shares import with_share
 from materialize.building.stopping import check_stop
 from materialize.errors import CorruptCacheError, MaterializeError, each_warning_once, warn
@@ -152,6 +152,7 @@ def _build(request: Request, folder: Folder, work: Work, stop: threading.Event) 
             cache = run.make_samples()
             if is_update(work.draft) and not request.refresh:
                 cache = tidied(cache, work.finished, folder)
+    cache = with_time_checked(request, folder, work.finished, cache)
     publish(folder, cache, ends_build=not run.leaves_work())
     warn_of_empty_inputs(cache, folder, run.drawn_inputs if work.finished else None)
     warn_of_unseen_reads(request.scope, cache)

@@ -9,12 +9,15 @@ import time
 from dataclasses import replace
 from typing import NamedTuple
 
+import msgspec
+
 from materialize.building.checks.remaking import spot_checked
 from materialize.building.owners import narrowed
 from materialize.building.planning.survey import Found, Stored, as_stored, key_changes
 from materialize.building.planning.updates import compare, moved
 from materialize.building.request import Request, default_name
 from materialize.errors import MaterializeError
+from materialize.keys.libraries.caches import names_a_cache
 from materialize.storage.folder import is_ours
 from materialize.storage.manifest import MANIFEST, Manifest, read_manifest
 from materialize.storage.packs import PACKS, REST
@@ -79,7 +82,29 @@ def lacks_files(request: Request, cache: Manifest) -> bool:
             return True
     reads = {**cache.reads, **cache.input_reads}
     names = (name for name, entry in reads.items() if entry != OWN_OUTPUT)
-    return not all(os.path.exists(request.scope.path_of(name)) for name in names)
+    return not all(_is_here(request.scope.path_of(name)) for name in names)
+
+
+def _is_here(path: str) -> bool:
+    if names_a_cache(path):
+        return "://" in path or os.path.exists(path.rpartition("#")[0])
+    return os.path.exists(path)
+
+
+def checked_at(cache: Manifest, when: float) -> Manifest:
+    origin = msgspec.structs.replace(cache.origin, checked=when)
+    return msgspec.structs.replace(cache, origin=origin)
+
+
+def with_time_checked(
+    request: Request, store: Store, old: Manifest | None, new: Manifest
+) -> Manifest:
+    """Without the files, a cache is only as fresh as its last look at a store."""
+    if not (old or request.options.cache_from) or not lacks_files(request, new):
+        return new
+    if old and not request.options.cache_from:
+        return checked_at(new, time_of(store, old))
+    return checked_at(new, time.time())
 
 
 def with_later_versions(request: Request, store: Store, found: Found) -> Found:
@@ -172,6 +197,11 @@ def _checked(request: Request, store: Store, cache: Manifest) -> Stored:
     asked = range(len(request.inputs.ids) if request.inputs else 0)
     record = narrowed(cache.record(), request.recipe.source, asked)
     stored = as_stored(cache.with_record(record), request)
+    inputs, written = stored.manifest.inputs, cache.inputs
+    if inputs and written and inputs.files != written.files:
+        # Its maker passed no `files=`, and may have had other files than those that are here.
+        inputs = msgspec.structs.replace(inputs, files=written.files)
+        stored = replace(stored, manifest=msgspec.structs.replace(stored.manifest, inputs=inputs))
     checked = spot_checked(request, store, Found(stored)).cache
     assert isinstance(checked, Stored)
     return checked

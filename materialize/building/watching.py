@@ -17,6 +17,7 @@ from materialize.building.inputs import ListedFiles
 from materialize.building.owners import names_for, names_in, owners_in
 from materialize.building.process import busy_with
 from materialize.errors import warn
+from materialize.keys.libraries.caches import names_a_cache
 from materialize.keys.reads import Watcher, early_reads, listening
 from materialize.keys.scope import ReadScope, unseen_reads
 from materialize.schema.samples import Encoded
@@ -153,7 +154,8 @@ class Reads:
         record = Record()
         for name, entry in news.items():
             path, is_certain = self._scope.path_of(name), name not in self._watcher.doubtful
-            if _as_folder(path).startswith(listed):
+            # The hash of a listed folder leaves out the files of a cache.
+            if _as_folder(path).startswith(listed) and not names_a_cache(name):
                 continue
             keys = owners_in(source).keys_if_own(path, name, position, is_certain)
             if keys is None:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from materialize.cache.added import AllFields
 from materialize.cache.cache import Cache
+from materialize.cache.stored import StoredCache
 from materialize.cache.view import View
 from materialize.errors import UsageError
 from materialize.limits import whole_number
@@ -68,7 +69,13 @@ class _Feed:
         whole = cache._schema.tree
         self._tree, paths = (whole, whole.paths()) if fields is None else choose(whole, fields)
         self._numbers = [whole.paths().index(path) for path in paths]
-        self.details = Upstream(cache._manifest.source, tuple(paths)).as_details()
+        self.details = Upstream(
+            cache._manifest.source,
+            tuple(paths),
+            is_batched=batch_size is not None,
+            is_selection=cache._view.selected is not None,
+            has_made_up_ids=not cache._view.has_given_ids,
+        ).as_details()
         self.snapshot = cache.snapshot
         parts = (part for reader in cache._fields.readers for part in reader.view.parts)
         self.places = tuple(dict.fromkeys(part.store.url for part in parts))
@@ -131,11 +138,16 @@ def _inputs_of(cache: Cache, batch_size: int | None) -> tuple[list[InputId], Ind
     return list(number_of), np.argsort(inputs, kind="stable"), np.cumsum(np.bincount(inputs))
 
 
+def _place_and_snapshot(part: StoredCache) -> str:
+    return f"{part.store.url} (snapshot {part.digest().snapshot(part.schema)})"
+
+
 def _refuse_shared_ids(view: View, inputs: Indices, ids: list[InputId]) -> None:
-    places = list(dict.fromkeys(part.store.url for part in view.parts))
-    if len(places) == 1:
+    if len(view.parts) == 1:
         return
-    homes = view.per_sample(lambda part: np.full(part.count, places.index(part.store.url)))
+    name_of = {part: _place_and_snapshot(part) for part in view.parts}
+    places = list(dict.fromkeys(name_of.values()))
+    homes = view.per_sample(lambda part: np.full(part.count, places.index(name_of[part])))
     last_home = np.empty(len(ids), np.int64)
     last_home[inputs] = homes
     for at in np.flatnonzero(last_home[inputs] != homes)[:1]:

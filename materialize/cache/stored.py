@@ -21,6 +21,7 @@ from materialize.storage.kept import (
     checked_tag,
     encoded,
     inputs_told,
+    is_on,
     kept_name,
     kept_versions,
     put_hold,
@@ -115,7 +116,7 @@ class StoredCache:
             store, new, file = version
             if (new, file) == (self.manifest, self.file) and _is_packed_alike(store, self.store):
                 return self
-            is_alike = new.count >= self.count and _has_same_first_ids(self.manifest, new)
+            is_alike = new.count >= self.count and self.manifest.has_ids_of(new)
             if is_alike and self._is_start_of(version.held):
                 assert new.schema
                 # An exact codec can change while the samples stay the same.
@@ -159,10 +160,12 @@ class StoredCache:
             cache = self.reopened()
             store, manifest = cache.store, cache.manifest
             hold = read_hold(store, tag_file(name))
-            if hold and hold.snapshot != snapshot:
+            if hold and not is_on(store, hold, snapshot, manifest):
+                ids = " with other input ids" if hold.snapshot == snapshot else ""
                 raise UsageError(
-                    f"The tag {name!r} of {store.url} is on snapshot {hold.snapshot}, and a tag "
-                    "does not move. Choose another name, or run `materialize tag --delete` first."
+                    f"The tag {name!r} of {store.url} is on snapshot {hold.snapshot}{ids}, and a "
+                    "tag does not move. Choose another name, or run `materialize tag --delete` "
+                    "first."
                 )
             if hold:
                 return
@@ -217,14 +220,6 @@ def _is_packed_alike(one: Store, other: Store) -> bool:
     if isinstance(one, PackedStore) and isinstance(other, PackedStore):
         return one.listed.packing_of_table == other.listed.packing_of_table
     return True
-
-
-def _has_same_first_ids(old: Manifest, new: Manifest) -> bool:
-    """Under other ids, the same samples would be joined to other labels."""
-    if not (old.inputs and new.inputs):
-        return True
-    reached = items_before(old.stop)
-    return old.inputs.ids[:reached] == new.inputs.ids[:reached]
 
 
 def _continues(old: Manifest, new: Manifest) -> bool:

@@ -19,7 +19,7 @@ from materialize.schema.tree import Unstorable
 from materialize.storage.block import BlockReader, Span, cut
 from materialize.storage.locks import Pin
 from materialize.storage.sizes import decoded_sample_bytes
-from materialize.storage.snapshots import CACHE_USE, Digest, digest_at
+from materialize.storage.snapshots import CACHE_USE, Digest, Upstream, digest_at
 
 _Result = TypeVar("_Result")
 
@@ -55,13 +55,14 @@ class View:
         return self.stored_count if self.selected is None else len(self.selected)
 
     @property
-    def is_whole(self) -> bool:
-        """Whether it has all that its caches hold, in order."""
-        return self.selected is None and all(one.count == one.manifest.count for one in self.parts)
-
-    @property
     def has_inputs(self) -> bool:
         return all(part.manifest.inputs for part in self.parts)
+
+    @property
+    def has_given_ids(self) -> bool:
+        """Whether its inputs go back to a `for_each`, and were not made up by `derive`."""
+        stages = filter(None, (Upstream.of(part.manifest) for part in self.parts))
+        return self.has_inputs and not any(stage.has_made_up_ids for stage in stages)
 
     def by_part(self) -> Iterator[tuple[Indices, "View"]]:
         """The indices of the samples that come from each part, and a view of those alone."""

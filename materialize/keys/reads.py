@@ -27,7 +27,7 @@ from materialize.keys.files import (
     save_digests,
     stamp_of,
 )
-from materialize.keys.libraries.caches import INPUTS, SAMPLES, entry_for, entry_now
+from materialize.keys.libraries.caches import INPUTS, SAMPLES, entry_for, entry_now, names_a_cache
 from materialize.keys.native import Listener
 from materialize.keys.scope import ReadScope
 from materialize.storage.folder import is_ours as is_a_caches
@@ -356,7 +356,7 @@ def _is_our_own_thread() -> bool:
 def changed_files(scope: ReadScope, reads: Mapping[str, str]) -> dict[str, str]:
     """A line for each recorded file that now has other content. An absent file is no change."""
     paths = {name: scope.path_of(name) for name, entry in reads.items() if entry != OWN_OUTPUT}
-    of_caches = {name: paths.pop(name) for name in [*paths] if name.endswith((SAMPLES, INPUTS))}
+    of_caches = {name: paths.pop(name) for name in [*paths] if names_a_cache(name)}
     changes = {}
     for name, path in of_caches.items():
         if scope.counts_cache(path) and entry_now(path) not in (None, reads[name]):

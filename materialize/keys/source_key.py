@@ -141,6 +141,10 @@ class SourceKey:
         """Otherwise what this process read before an edit would be stored under the new hash."""
         if not self.scope.has_filled_memo:
             return
+        for function in self._filled_caches:
+            # What it worked out from another cache must be seen to come from there.
+            if _loads_a_cache(function.__wrapped__):
+                function.cache_clear()
         source = self.recipe.source
         inputs = range(len(source.inputs)) if isinstance(source, ForEach) else ()
         of_inputs = (path for position in inputs for path in paths_in(source, position))
@@ -247,13 +251,19 @@ def _with_valid_names(named: Mapping[str, str]) -> dict[str, str]:
     return {valid_unicode(name): digest for name, digest in named.items()}
 
 
-def _may_read_files(function: Any) -> bool:
-    """Goes by the names in its code. A cache that it loads is watched whenever it is read."""
-    names = getattr(getattr(function, "__code__", None), "co_names", ())
-    values = (getattr(function, "__globals__", {}).get(name) for name in names)
+def _names_in(function: Any) -> tuple[str, ...]:
+    return tuple(getattr(getattr(function, "__code__", None), "co_names", ()))
+
+
+def _loads_a_cache(function: Any) -> bool:
+    """Goes by the names in its code."""
+    values = (getattr(function, "__globals__", {}).get(name) for name in _names_in(function))
     homes = (str(getattr(value, "__module__", getattr(value, "__name__", ""))) for value in values)
-    loads_a_cache = any(home.partition(".")[0] == "materialize" for home in homes)
-    return any(map(_LOADS.search, names)) and not loads_a_cache
+    return any(home.partition(".")[0] == "materialize" for home in homes)
+
+
+def _may_read_files(function: Any) -> bool:
+    return any(map(_LOADS.search, _names_in(function))) and not _loads_a_cache(function)
 
 
 def _opaque_error(values: dict[str, str]) -> SourceError:

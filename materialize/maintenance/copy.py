@@ -10,6 +10,7 @@ from materialize.storage.kept import (
     encoded,
     follow_current,
     holds_in,
+    is_on,
     put_hold,
     read_hold,
     version_of,
@@ -49,7 +50,7 @@ def _tags_to_send(origin: Store, target: Store, overwrite: bool) -> list[Hold]:
     tags = holds_in(origin)
     for hold in [] if overwrite else tags:
         there = read_hold(target, hold.file)
-        if there and there.snapshot != hold.snapshot:
+        if there and not is_on(target, there, hold.snapshot, version_of(origin, hold).manifest):
             raise UsageError(
                 f"{target.url} has the tag {hold.tag!r} on another snapshot, and a tag does not "
                 "move. Delete it there, or pass --overwrite."

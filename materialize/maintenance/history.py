@@ -72,7 +72,7 @@ def delete_tag(store: Store, name: str) -> None:
 
 
 class Remains(NamedTuple):
-    """A snapshot that `compact` had to leave, in files that the cache itself does not need."""
+    """A snapshot that `compact` had to leave, with files or ids that the cache itself has not."""
 
     snapshot: str
     # Empty if only a reader holds it.
@@ -117,7 +117,8 @@ def compact(store: Store) -> Compaction:
     ]
     own = as_folder(store)
     pinned = sorted(own.leftovers(manifest)) if own else []
-    return Compaction(manifest.stored_bytes, [one for one in remains if one.bytes], pinned)
+    remains = [one for one in remains if one.bytes or one.removed_inputs]
+    return Compaction(manifest.stored_bytes, remains, pinned)
 
 
 def _without_names_of_removed(manifest: Manifest) -> Manifest:

@@ -6,13 +6,11 @@ import re
 import time
 from dataclasses import replace
 
-import msgspec
-
 from materialize.building.assembly.recovery import borrowed, listed_gaps, whole_items
 from materialize.building.planning.survey import Stored
 from materialize.building.planning.updates import UNMOVED, compare
 from materialize.building.request import Request, default_name
-from materialize.building.shared import caches_of_source, lacks_files, time_of
+from materialize.building.shared import caches_of_source, checked_at, lacks_files, time_of
 from materialize.cache.stored import with_current_manifest
 from materialize.errors import CorruptCacheError, UsageError
 from materialize.schema.fields import Schema
@@ -70,12 +68,12 @@ def _send(
 ) -> int:
     is_checked = not lacks_files(request, cache)
     checked = time.time() if is_checked else time_of(origin, cache)
-    cache, old = _checked_at(cache, checked), readable_manifest(target)
+    cache, old = checked_at(cache, checked), readable_manifest(target)
     is_whole = old is not None and not evident_damage(target, old)
     if old and is_whole and old.key == cache.key:
         if _holds_all_of(Held.at(target, old), Held.at(origin, cache)):
             if is_checked and _has_later_neighbour(request, target, old):
-                return transfer(_checked_at(old, checked), target, target, trust_listed=True)
+                return transfer(checked_at(old, checked), target, target, trust_listed=True)
             tidy(target)
             return 0
         if not is_checked and time_of(target, old) > checked:
@@ -86,12 +84,6 @@ def _send(
         if update := _as_update(request, cache, origin, old, target, scratch):
             return transfer(update, scratch, target, trust_listed=True)
     return transfer(cache, origin, target, trust_listed=is_whole)
-
-
-def _checked_at(cache: Manifest, when: float) -> Manifest:
-    return msgspec.structs.replace(
-        cache, origin=msgspec.structs.replace(cache.origin, checked=when)
-    )
 
 
 def _has_later_neighbour(request: Request, target: Store, old: Manifest) -> bool:

@@ -19,6 +19,9 @@ Picker = str | int | Callable[[Any], Any]
 _NAMES = (str, numbers.Integral, os.PathLike)
 
 
+_NO_FILES = "none"
+
+
 @dataclass(frozen=True, repr=False)
 class ForEach:
     inputs: Sequence[Any]
@@ -94,7 +97,9 @@ def for_each(
     for picker in pickers:
         for at, value in enumerate(_picked(rows, "files", picker)):
             paths[at] += _as_paths(value, at)
-    return ForEach(rows, fn, ids, paths)
+    # Files that come later must not pass for ones that were there, and only now are listed.
+    hashes = [_NO_FILES] * len(rows) if pickers and not any(paths) else ()
+    return ForEach(rows, fn, ids, paths, file_hashes=hashes)
 
 
 def _rows(inputs: Any, id: Picker | None) -> list[Any]:

@@ -69,12 +69,16 @@ def inputs_told(manifest: Manifest) -> tuple[object, ...]:
     return manifest.inputs, manifest.input_reads, manifest.skipped
 
 
+def inputs_hash(manifest: Manifest) -> str:
+    told = msgspec.json.encode(inputs_told(manifest), order="sorted")
+    return hashlib.sha256(told).hexdigest()[:16]
+
+
 def kept_name(snapshot: str, manifest: Manifest) -> str:
     """Under one name, a manifest is only ever replaced by one that a reader cannot tell from it."""
     if not (manifest.inputs or manifest.skipped):
         return snapshot
-    told = msgspec.json.encode(inputs_told(manifest), order="sorted")
-    return f"{snapshot}-{hashlib.sha256(told).hexdigest()[:16]}"
+    return f"{snapshot}-{inputs_hash(manifest)}"
 
 
 def snapshot_in(file: str) -> str:
@@ -176,6 +180,16 @@ def version_of(store: Store, hold: Hold) -> Version:
             "Restore it from a copy, or delete the tag."
         )
     return version
+
+
+def is_on(store: Store, hold: Hold, snapshot: str, manifest: Manifest) -> bool:
+    """Whether it keeps that snapshot of the manifest, with the same input ids."""
+    if hold.snapshot != snapshot:
+        return False
+    # A damaged one is for its readers to report, and for a copy to mend.
+    with contextlib.suppress(CorruptCacheError):
+        return version_of(store, hold).manifest.has_ids_of(manifest)
+    return True
 
 
 def checked_tag(name: object) -> str:

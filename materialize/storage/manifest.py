@@ -138,6 +138,13 @@ class Manifest(msgspec.Struct, frozen=True):
         """The items that it has reached. A window's may be any."""
         return range(0 if self.replaced else item_at(self.first), items_before(self.reach))
 
+    def has_ids_of(self, other: "Manifest") -> bool:
+        """For the inputs that this one has reached. Other ids would be joined to other labels."""
+        if not (self.inputs and other.inputs):
+            return True
+        reached = items_before(self.stop)
+        return self.inputs.ids[:reached] == other.inputs.ids[:reached]
+
     def record(self) -> Record:
         files = self.inputs.files if self.inputs else ()
         reached = range(self.items.start, min(self.items.stop, len(files)))

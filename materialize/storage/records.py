@@ -154,7 +154,7 @@ class Origin(msgspec.Struct, frozen=True, omit_defaults=True):
     # In ISO 8601. A build from nothing leaves it to the time of the manifest's file, and so gives
     # the same bytes each time.
     made: str = ""
-    # In a shared cache: when a machine with its data files last found it fresh, in seconds.
+    # In a cache that was shared or fetched: when it was last known to be fresh, in seconds.
     checked: float = 0
     changes: tuple[Change, ...] = ()
     commit: str = ""

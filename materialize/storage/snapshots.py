@@ -91,6 +91,11 @@ class Upstream(NamedTuple):
     # The name of that cache's source, and the fields that were read.
     source: str
     paths: tuple[tuple[str | int, ...], ...]
+    # Whether each sample gave one row, and whether they were picked from those that are stored.
+    is_batched: bool = False
+    is_selection: bool = False
+    # Whether the ids only number runs of samples, since no `for_each` came before.
+    has_made_up_ids: bool = False
 
     def as_details(self) -> dict[str, str]:
         return {_UPSTREAM: msgspec.json.encode(self).decode()}
@@ -369,7 +374,8 @@ def _loss_in_replacing(stored: Held, wanted: Held) -> str | None:
     if old.key != new.key:
         # Even with the same samples, its own source would no longer find it.
         return f"a different cache, from {old.source}"
-    if is_later(stored, wanted):
+    has_later_ids = new.lineage in old.ancestors and not new.has_ids_of(old)
+    if has_later_ids or is_later(stored, wanted):
         return "a different cache: a later update of this one, so this would lose the newer work"
     if wanted.was_made_from(stored) or wanted.begins_with(stored):
         return None

@@ -5,7 +5,8 @@ import itertools
 import numpy as np
 import pytest
 
-from materialize import StaleCacheError, build, for_each, load
+from materialize import StaleCacheError, UsageError, build, for_each, load
+from materialize.maintenance.copy import copy
 from materialize.maintenance.history import compact, log_of
 from materialize.storage.places import open_store
 from tests.support.packs import new_mirror
@@ -41,6 +42,35 @@ def test_tags_and_open_caches_keep_their_input_ids(place, later):
     for cache in (new, load(place, at="new")):
         assert cache.input_ids().tolist() == [0, 1]
     assert [one.is_kept for one in log_of(open_store(place))] == [True]
+
+
+def test_a_tag_or_a_copy_does_not_take_other_ids_in_silence(path, tmp_path):
+    update(path, [0, 1, 2]).tag("week")
+    copy(path, tmp_path / "before")
+    with pytest.raises(UsageError, match="other input ids"):
+        update(path, [1, 2]).tag("week")
+    with pytest.raises(UsageError, match="a later update"):
+        copy(tmp_path / "before", path)
+    assert [one.removed_inputs for one in compact(open_store(path)).remains] == [[2]]
+
+    update(tmp_path / "other", [1, 2]).tag("week")
+    with pytest.raises(UsageError, match="does not move"):
+        copy(tmp_path / "other", path)
+    copy(path, tmp_path / "before")
+    assert load(tmp_path / "before").input_ids().tolist() == [0, 1]
+
+
+def test_a_source_that_reads_input_ids_follows_them(path, tmp_path):
+    def held(cache):
+        yield from cache.input_ids()
+
+    def loaded():
+        yield from load(path).input_ids()
+
+    for values, ids in ([0, 1, 2], [1, 2]), ([1, 2, 0], [0, 1]):
+        cache = update(path, values)
+        assert [*build(held, None, tmp_path / "held", args=[cache], on_stale="rebuild")] == ids
+        assert [*build(loaded, None, tmp_path / "loaded", on_stale="rebuild")] == ids
 
 
 def test_a_cache_that_is_not_kept_never_takes_other_ids(path):

@@ -13,11 +13,10 @@ import msgspec
 
 from materialize.errors import MaterializeError, warn
 from materialize.keys import parts
-from materialize.keys.code import short_hash
 from materialize.keys.libraries.configs import Setting
 from materialize.keys.project import Reach, Rules, is_cache
 from materialize.storage.folder import KEPT
-from materialize.storage.kept import read_hold, read_version
+from materialize.storage.kept import inputs_hash, read_hold, read_version
 from materialize.storage.manifest import MANIFEST, Manifest
 from materialize.storage.packed import PackedStore
 from materialize.storage.places import open_store
@@ -55,7 +54,7 @@ def held_snapshots(reach: Reach) -> tuple[str, ...]:
 def input_settings(rules: Rules) -> Iterator[Setting]:
     held = _held(rules.reach) if _OF_INPUTS & rules.reach.attributes else []
     if held and rules.uses_new_rule(after=2):
-        inputs = [_of_inputs(part.manifest) for cache in held for part in cache._view.parts]
+        inputs = [inputs_hash(part.manifest) for cache in held for part in cache._view.parts]
         yield Setting("the inputs of the caches that the source reads", (), inputs)
 
 
@@ -63,15 +62,15 @@ def _held(reach: Reach) -> list[Any]:
     return [value for value, _ in reach.seen.values() if is_cache(value)]
 
 
-def _of_inputs(manifest: Manifest) -> str:
-    inputs = manifest.inputs and manifest.inputs.ids
-    return short_hash(msgspec.json.encode((inputs, manifest.skipped)))
+def names_a_cache(name: str) -> bool:
+    """Whether a name in a record of reads stands for another cache, and not for a file."""
+    return name.endswith((SAMPLES, INPUTS))
 
 
 def entry_for(suffix: str, store: Store, manifest: Manifest) -> str:
     """What a record of reads holds for a cache."""
     if suffix == INPUTS:
-        return _of_inputs(manifest)
+        return inputs_hash(manifest)
     return Held.at(store, manifest).snapshot() or "damaged"
 
 
