@@ -77,7 +77,7 @@ def tiles_of(slide):
 
 
 def scores_of(slide):
-    yield from (np.float32(slide + place) / 2 for place in range(3))
+    yield from (np.float32((slide + place) / 2) for place in range(3))
 
 
 @pytest.mark.parametrize("is_local", [True, False])
