@@ -110,7 +110,7 @@ class _Stage:
             is_cut = is_last & (self._cache.count != self._cache.manifest.total)
             is_comparable = is_within & ~is_cut & (not self.upstream.is_selection)
         for at in np.flatnonzero(is_comparable & (starts != stored_starts))[:1]:
-            return f"another sample of input {self._ids[firsts[at]]!r}, at {indices[at]}"
+            return f"another sample of input {self._ids[firsts[at]]!r} than sample {indices[at]}"
         shifts = np.zeros(len(self._ids), np.int64)
         shifts[firsts[is_comparable]] = (starts - firsts)[is_comparable]
         all_firsts = _runs(self._ids)[0]

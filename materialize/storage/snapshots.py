@@ -374,8 +374,8 @@ def _loss_in_replacing(stored: Held, wanted: Held) -> str | None:
     if old.key != new.key:
         # Even with the same samples, its own source would no longer find it.
         return f"a different cache, from {old.source}"
-    has_later_ids = new.lineage in old.ancestors and not new.has_ids_of(old)
-    if has_later_ids or is_later(stored, wanted):
+    is_ancestor = new.lineage in old.ancestors and old.lineage not in new.ancestors
+    if is_later(stored, wanted) or (is_ancestor and not new.has_ids_of(old)):
         return "a different cache: a later update of this one, so this would lose the newer work"
     if wanted.was_made_from(stored) or wanted.begins_with(stored):
         return None

@@ -213,7 +213,7 @@ def test_a_field_derived_from_other_samples_is_refused(tiles, path, tmp_path):
 def test_so_is_a_selection_of_one(tiles, path, tmp_path):
     scores, picked = build(doubled(tiles), None, path, workers=1), [7, 3, 0]
     assert tiles.select(picked).with_fields(score=scores.select(picked))[0]["score"] == 46
-    with pytest.raises(UsageError, match="sample 0 was derived from another sample of input"):
+    with pytest.raises(UsageError, match="another sample of input 'a' than sample 0"):
         tiles.select([0]).with_fields(score=scores.select([1]))
     scanned_again = tiles_in(tmp_path / "tiles", offset=5)
     picked = scanned_again.input_ids() == "b"

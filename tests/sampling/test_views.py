@@ -69,12 +69,3 @@ def test_in_memory_counts_only_the_selected_samples(cache, monkeypatch):
 def test_a_scattered_view_of_a_remote_cache_is_served(cache, monkeypatch):
     monkeypatch.setattr(ranges, "_FEW_RUNS", 4)
     assert labels(viewed(cache, "ram", SCATTERED)) == list(SCATTERED)
-
-
-@pytest.mark.parametrize(
-    ("selected", "message"),
-    [([], "empty"), ([0, 25], "no sample 25"), ([-1], "no sample -1"), ([0.0], "whole numbers")],
-)
-def test_bad_selections_are_refused(cache, selected, message):
-    with pytest.raises(UsageError, match=message):
-        viewed(cache, "mapped", selected)

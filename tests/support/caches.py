@@ -61,6 +61,7 @@ def viewed(cache, reader, selected=None, **options):
     manifests = [*map(read_manifest, stores)]
     spans = [span for pair in zip(manifests, stores, strict=True) for span in Manifest.spans(*pair)]
     options = read_options(in_memory=reader == "in_memory", **options)
+    selected = None if selected is None else np.asarray(selected)
     return serve(manifests[0].schema, spans, options, selected=selected)
 
 
