@@ -66,11 +66,11 @@ def tag_file(name: str) -> str:
 
 def inputs_told(manifest: Manifest) -> tuple[object, ...]:
     """What decides which input each sample is of. Equal snapshots may differ in it."""
-    return manifest.inputs, manifest.input_reads, manifest.skipped
+    return manifest.inputs, sorted(manifest.input_reads.items()), manifest.skipped
 
 
 def inputs_hash(manifest: Manifest) -> str:
-    told = msgspec.json.encode(inputs_told(manifest), order="sorted")
+    told = msgspec.json.encode(inputs_told(manifest))
     return hashlib.sha256(told).hexdigest()[:16]
 
 
