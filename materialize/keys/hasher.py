@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import enum
 import sys
 from collections.abc import Callable, Iterable, Mapping, Set, Sized
 from dataclasses import dataclass
@@ -158,7 +159,8 @@ class Hasher:
             return self._container(value, place)
         if kind in (set, frozenset):
             inside = _unnamed(place)
-            return _hash_of(kind, sorted([self.digest(item, inside) for item in value]))
+            items = self._in_a_steady_order(value)
+            return _hash_of(kind, sorted([self.digest(item, inside) for item in items]))
         if kind is Attributes:
             return self._joined(dict, value.entries(), place)
         if kind is parts.Ints:
@@ -183,6 +185,13 @@ class Hasher:
         elif not self._rules.project.defines(kind) and package_of(kind) not in _HOLD_SETTINGS:
             place = dataclasses.replace(place, in_library=True)
         return self.digest(content_of(value, self._rules), place)
+
+    def _in_a_steady_order(self, items: Set[Any]) -> Iterable[Any]:
+        """The first member of an enum leads to its class, and which is first differs by process."""
+        are_members = len(items) > 1 and all(isinstance(item, enum.Enum) for item in items)
+        if are_members and any(id(type(item)) not in self._reach.seen for item in items):
+            return sorted(items, key=repr) if self._rules.uses_new_rule(after=2) else items
+        return items
 
     def _is_machinery(self, value: Any) -> bool:
         """Whether this is a library's transform or model, as opposed to a holder of settings."""

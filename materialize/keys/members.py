@@ -5,7 +5,9 @@ records to: `calls.append(image)` cannot affect a sample. `noise.add(image)` loo
 """
 
 import dataclasses
+import enum
 import inspect
+import typing
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -36,7 +38,7 @@ def members_that_count(kind: type, rules: Rules) -> Iterator[tuple[str, Any]]:
         if inspect.isfunction(function) and name not in ANNOTATORS:
             counts = _method_counts(kind, name, function, rules)
         else:
-            counts = _value_counts(name, value)
+            counts = _value_counts(name, value) or _is_decorated_method(value, rules.project)
         if counts:
             yield name, value
 
@@ -61,6 +63,36 @@ def _value_counts(name: str, value: Any) -> bool:
     return not (is_special or name in _PLUMBING or type(value).__name__ in _SLOT_TYPES)
 
 
+def _is_decorated_method(value: Any, project: Project) -> bool:
+    """Under `lru_cache` or `tf.function`, a `__call__` is an object and no function."""
+    inner = inspect.unwrap(value) if callable(value) else None
+    return inner is not value and inspect.isfunction(inner) and project.defines(inner)
+
+
+def layout_of(kind: type, project: Project) -> dict[str, Any]:
+    """What matters to code that makes a record of its own, or goes through an enum's members."""
+    members = vars(kind)
+    layout: dict[str, Any] = {}
+    if issubclass(kind, enum.Enum):
+        layout["the order of the members"] = Unnamed(list(kind.__members__))
+    elif "__dataclass_fields__" in members or "__struct_fields__" in members:
+        layout["the order of the fields"] = Unnamed(list(members.get("__match_args__", ())))
+    for name, field in _pydantic_fields(kind).items():
+        inside = filter(project.defines, _classes_inside(field.annotation))
+        if classes := list(inside):
+            layout[f"the types in field {name}"] = Unnamed(classes)
+    return layout
+
+
+def _classes_inside(annotation: Any) -> Iterator[type]:
+    """`Step`, for `list[Step] | None`."""
+    for argument in typing.get_args(annotation):
+        if typing.get_args(argument):
+            yield from _classes_inside(argument)
+        elif inspect.isclass(argument):
+            yield argument
+
+
 def field_defaults(kind: type) -> dict[str, Any]:
     """The defaults that a record class keeps elsewhere than in attributes of the same names."""
     members = vars(kind)
@@ -73,10 +105,12 @@ def field_defaults(kind: type) -> dict[str, Any]:
         names, values = kind.__struct_fields__, kind.__struct_defaults__  # type: ignore[attr-defined]
         pairs = zip(reversed(names), reversed(values), strict=False)
         return {name: getattr(value, "factory", value) for name, value in pairs}
-    fields = members.get("__pydantic_fields__") or members.get("model_fields")
-    if type(fields) is dict:
-        return {name: _of_pydantic_field(field) for name, field in fields.items()}
-    return {}
+    return {name: _of_pydantic_field(field) for name, field in _pydantic_fields(kind).items()}
+
+
+def _pydantic_fields(kind: type) -> dict[str, Any]:
+    fields = vars(kind).get("__pydantic_fields__") or vars(kind).get("model_fields")
+    return fields if type(fields) is dict else {}
 
 
 def _of_pydantic_field(field: Any) -> Any:

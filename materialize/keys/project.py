@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from materialize.sources.kinds import core_of
 
@@ -192,6 +192,14 @@ def _content(file: Path) -> bytes:
     return file.read_bytes() if file.is_file() else b""
 
 
+class Hidden(NamedTuple):
+    """What a library's object holds out of sight. It is added last, unless reached by then."""
+
+    name: str
+    value: Any
+    holder: Any
+
+
 @dataclass
 class Reach:
     """The user's code that a walk has reached so far."""
@@ -217,6 +225,7 @@ class Reach:
     # The libraries whose classes and native functions it holds. Unlike mentions, they seed nothing.
     packages: set[str] = field(default_factory=set)
     filled_caches: list[Any] = field(default_factory=list)
+    hidden: list[Hidden] = field(default_factory=list)
     # Each object that was hashed, by id, with its digest. Holding it keeps the id its own.
     seen: dict[int, tuple[Any, str]] = field(default_factory=dict)
 

@@ -157,6 +157,8 @@ class Watcher:
             return
         if is_a_caches(os.path.basename(path)) and (is_native or _is_opening_a_cache()):
             return
+        if path.endswith(".py") and (is_native or _is_loading_code()):
+            return
         status = regular_file(path)
         if status is None:
             return
@@ -331,9 +333,19 @@ def _watchers_of_this_thread() -> list[Watcher]:
 
 def _is_opening_a_cache() -> bool:
     """Whether `load`, `build` or a `Cache` opens this file, and not the source's own code."""
+    return _is_opened_through(("materialize.cache.", "materialize.api"))
+
+
+def _is_loading_code() -> bool:
+    """Whether a Python file is imported or quoted, as opposed to read as a corpus or a config."""
+    return _is_opened_through(("importlib._bootstrap", "_frozen_importlib", "linecache"))
+
+
+def _is_opened_through(modules: tuple[str, ...]) -> bool:
+    """Looks no further than the nearest code that is neither ours nor Python's."""
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
         module = str(frame.f_globals.get("__name__"))
-        if module.startswith(("materialize.cache.", "materialize.api")):
+        if module.startswith(modules):
             return True
         if module.partition(".")[0] not in {"materialize", *sys.stdlib_module_names}:
             return False

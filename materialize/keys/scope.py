@@ -19,7 +19,7 @@ from materialize.keys.project import Reach
 from materialize.storage.folder import is_leftover
 
 # Not ".pth": outside the folders of packages, that is a file of PyTorch's weights.
-_CODE_ENDINGS = (".py", ".pyc", ".pyi", ".so", ".dylib")
+_CODE_ENDINGS = (".pyc", ".pyi", ".so", ".dylib")
 _PACKAGE_FOLDERS = (
     "/site-packages/", "/dist-packages/", ".dist-info/", ".egg-info/", "/__pycache__/", "/.git/",
 )  # fmt: skip
@@ -160,6 +160,8 @@ class ReadScope:
     def is_lead(self, opened: str) -> bool:
         """Whether a file that Python opens may lie near data, as a hub's `config.json` does."""
         path = os.path.abspath(opened)
+        if path.endswith(".py"):
+            return False
         return self.counts(path) or (path.endswith("/config.json") and path.startswith(self.hidden))
 
     def is_document(self, path: str) -> bool:

@@ -8,14 +8,16 @@ import io
 import logging
 import os
 import re
+import sys
 import types
-from collections.abc import MappingView
+from collections.abc import Iterator, MappingView
 from typing import Any
 
 from materialize.keys import libraries, parts
 from materialize.keys.objects import as_pickle_sees
 from materialize.keys.parts import Entry, Group, Named, Unnamed
-from materialize.keys.project import Rules
+from materialize.keys.project import Hidden, Rules
+from materialize.sources.kinds import package_of
 
 # Objects that coordinate or report, and hold nothing that goes into a sample.
 _INERT_MODULES = ("_thread.", "threading.", "logging.", "multiprocessing.synchronize.")
@@ -88,20 +90,59 @@ def _of_routine(value: Any, rules: Rules) -> Any:
             variables = {key: cell.cell_contents for key, cell in cells_of(value).items()}
             return Unnamed(name), parts.Attributes(variables)
         rules.reach.mentions.add(str(value.__module__).partition(".")[0])
-        return library_name(value)
+        return _by_name(value, rules)
     if is_wrapper and rules.project.defines(type(value)):
         # A decorator that is an object of the user's keeps its settings in attributes.
         settings = {name: item for name, item in vars(value).items() if not name.startswith("__")}
         if any(item is not value.__wrapped__ for item in settings.values()):
             return type(value), value.__wrapped__, parts.Attributes(settings)
+    wraps_users_method = inspect.ismethod(innermost) and rules.project.defines(innermost)
+    is_a_memo = (wraps_users_code or wraps_users_method) and hasattr(value, "cache_info")
+    if is_a_memo and value.cache_info().currsize:
+        rules.reach.filled_caches.append(value)
+    if package_of(type(value)) == "toolz":
+        _hide_parts_of_toolz(value, rules)
     if wraps_users_code:
-        if hasattr(value, "cache_info") and value.cache_info().currsize:
-            rules.reach.filled_caches.append(value)
         return type(value), value.__wrapped__
     if inspect.isroutine(value) or is_wrapper:
         owner = getattr(value, "__self__", None)
-        return library_name(value), None if isinstance(owner, types.ModuleType) else owner
+        return _by_name(value, rules), None if isinstance(owner, types.ModuleType) else owner
     return None
+
+
+def _by_name(routine: Any, rules: Rules) -> str:
+    """A name says nothing of the model in `jit(model.apply)`, or of a partial's arguments."""
+    name = library_name(routine)
+    if not _is_a_librarys_own(routine, rules):
+        for held in _held_by_wrapper(routine, rules):
+            rules.reach.hidden.append(Hidden(f"what {routine.__name__} wraps", held, routine))
+    return name
+
+
+def _is_a_librarys_own(routine: Any, rules: Rules) -> bool:
+    members = getattr(sys.modules.get(getattr(routine, "__module__", None) or ""), "__dict__", {})
+    return members.get(routine.__name__) is routine and not rules.project.owns(members)
+
+
+def _held_by_wrapper(wrapper: Any, rules: Rules) -> Iterator[Any]:
+    inner = inspect.unwrap(wrapper, stop=inspect.ismethod)
+    if inner is wrapper:
+        return
+    if inspect.ismethod(inner):
+        yield inner.__self__
+        if rules.project.defines(inner):
+            yield inner.__func__
+    elif isinstance(inner, functools.partial) or not inspect.isroutine(inner):
+        yield inner
+
+
+def _hide_parts_of_toolz(routine: Any, rules: Rules) -> None:
+    """`compose` passes for a wrapper of its first function, and `curry` for a method."""
+    if _is_a_librarys_own(routine, rules):
+        return
+    for name in ("first", "funcs", "func", "args", "keywords"):
+        if part := getattr(routine, name, None):
+            rules.reach.hidden.append(Hidden(f"{name} of {routine.__name__}", part, routine))
 
 
 def _is_inert(value: Any, rules: Rules) -> bool:

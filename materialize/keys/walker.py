@@ -8,7 +8,7 @@ import importlib.util
 import inspect
 import sys
 import types
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from materialize.keys import libraries
@@ -19,11 +19,12 @@ from materialize.keys.members import (
     field_defaults,
     is_only_recorded_to,
     is_plain_instance,
+    layout_of,
     members_that_count,
 )
 from materialize.keys.parts import Annotated, Group, Named, Step, Unnamed
 from materialize.keys.places import Place
-from materialize.keys.project import Project, Rules
+from materialize.keys.project import Hidden, Project, Rules
 from materialize.keys.values import cells_of, library_name
 
 # The start of the name of an ingredient that holds another's dtypes, or its labels.
@@ -127,6 +128,18 @@ class Walker:
                 if setting.name not in added:
                     added.add(setting.name)
                     self._add_setting(*setting)
+            if count == len(self.ingredients):
+                self._add_what_is_still_missed()
+
+    def _add_what_is_still_missed(self) -> None:
+        """Only once all else is in, so that a source which reaches these anyway keeps its key."""
+        self._definitions.modules.follow_those_met_again()
+        if "__subclasses__" in self.reach.names:
+            self.reach.hidden += self._definitions.subclasses()
+        while self.reach.hidden:
+            name, value, holder = self.reach.hidden.pop(0)
+            if id(value) not in self.reach.seen:
+                self.add(name, value, holder=holder)
 
     def _add_setting(self, name: str, variable: tuple[str, ...], value: Any) -> None:
         if not variable:
@@ -160,6 +173,12 @@ class Walker:
         for kind, place in self._definitions.classes:
             for field, default in field_defaults(kind).items():
                 self.add(f"default {field} of {place.ingredient}", default, field, kind, place)
+            layout = (
+                layout_of(kind, self.rules.project) if kind.__name__ in self.reach.names else {}
+            )
+            if layout and self.rules.uses_new_rule(after=2):
+                for what, value in layout.items():
+                    self.add(f"{what} of {place.ingredient}", value, holder=kind)
         for name in [name for name in self.ingredients if name not in in_the_key]:
             self.ingredients[CHECK + name] = self.ingredients.pop(name)
             if name in self.holders:
@@ -267,6 +286,12 @@ class _Definitions:
             # The code only writes to it, so it may be a log. An open database in it is no error.
             hasher.opaque = opaque_before
 
+    def subclasses(self) -> Iterator[Hidden]:
+        for kind, place in self.classes:
+            subclasses: list[type] = type.__subclasses__(kind)
+            for subclass in filter(self._project.defines, subclasses):
+                yield Hidden(f"a subclass of {place.ingredient}", subclass, kind)
+
     def _class(self, kind: type, reached_at: Place) -> str:
         name = self._walker.unique(f"class {kind.__name__}")
         self._reach.seen[id(kind)] = kind, name
@@ -305,6 +330,7 @@ class _Modules:
         self._uses: list[_Use] = []
         self._visits: set[tuple[int, tuple[str, ...]]] = set()
         self._followed: set[tuple[int, str]] = set()
+        self._met_again: list[tuple[types.ModuleType, CodeFacts, Place]] = []
 
     def add(
         self,
@@ -336,7 +362,40 @@ class _Modules:
         if (id(module), named) not in self._visits:
             self._visits.add((id(module), named))
             self._add_members(module, named or _all_members(module), facts, place)
+        elif facts:
+            self._met_again.append((module, facts, place))
         return "a module of the project"
+
+    def follow_those_met_again(self) -> None:
+        """`lib.ops.scale` and `lib.ops.shift` name the same of `lib`, and differ only inside."""
+        while self._met_again:
+            self._follow_submodules(*self._met_again.pop(0), above=())
+
+    def _follow_submodules(
+        self, module: types.ModuleType, facts: CodeFacts, place: Place, above: tuple[Any, ...]
+    ) -> None:
+        for name in sorted(facts.names & vars(module).keys()):
+            inner = vars(module)[name]
+            if not inspect.ismodule(inner) or inner in above:
+                continue
+            inside = self._walker.place_of(f"{name} in {place.ingredient}", name, place)
+            is_the_users = self._walker.rules.project.owns(vars(inner))
+            if is_the_users and not self._walker.exemptions.ignores(inside):
+                self._add_members(inner, self._missed(inner, facts), facts, inside)
+                if name in facts.passed_on:
+                    self._uses.append(_Use(inner, inside, is_passed_on=True))
+                self._follow_submodules(inner, facts, inside, (*above, module))
+
+    def _missed(self, module: types.ModuleType, facts: CodeFacts) -> Iterator[str]:
+        for name in _all_members(module):
+            value = vars(module)[name]
+            is_in_the_key = (id(module), name) in self._followed or id(value) in self._reach.seen
+            is_named = name in facts.names or "getattr" in facts.names
+            is_a_library = inspect.ismodule(value) and not self._walker.rules.project.owns(
+                vars(value)
+            )
+            if is_named and not is_in_the_key and not is_a_library:
+                yield name
 
     def follow_those_passed_on(self) -> None:
         """Adds the members that any code names, of each module that such code may have got."""

@@ -115,6 +115,17 @@ CASES = {
         ("7", "8"),
         "V['data']['size'] went from 7 to 8",
     ),
+    "jax.jit of a partial": Case(
+        "import functools, jax\nV = jax.jit(functools.partial(lambda x, k: x * k, k=7))",
+        ("7", "8"),
+        use="V(1)",
+    ),
+    "jax.vmap of a method": Case(
+        "import jax\nclass Model:\n def apply(self, x): return x * 7\nV = jax.vmap(Model().apply)",
+        ("7", "8"),
+    ),
+    "toolz.compose": Case("import toolz\nV = toolz.compose_left(abs, lambda x: x * 7)", ("7", "8")),
+    "toolz.curry": Case("import toolz\nV = toolz.curry(lambda k, x: x * k)(7)", ("7", "8")),
     "loguru": Case("from loguru import logger as V", use="V.info('looked')"),
     "structlog": Case(
         "import os, structlog\nV = structlog.get_logger().bind(pid=os.getpid())",

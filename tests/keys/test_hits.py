@@ -197,3 +197,10 @@ def test_a_library_installed_into_any_folder_counts_by_name(tmp_path):
     )
     said = run_python(tmp_path / "main.py", env={**os.environ, "PYTHONPATH": str(ROOT)})
     assert said == "code of scale,code of source\n"
+
+
+def test_a_set_of_enum_members_has_one_digest_in_every_process():
+    setup = "import enum\nclass C(enum.Enum): A = 1; B = 2; D = 3\nV = {C.A, C.B, C.D}"
+    code = f"from tests.keys.support import *; print(key_of(reading({setup!r})).digest)"
+    environments = ({**os.environ, "PYTHONHASHSEED": seed} for seed in "0123")
+    assert len({run_python("-c", code, env=one, cwd=ROOT) for one in environments}) == 1

@@ -1,7 +1,10 @@
 import contextlib
+import importlib.util
+import linecache
 import mimetypes
 import os
 import pickle
+import runpy
 import shutil
 import sqlite3
 import subprocess
@@ -93,16 +96,27 @@ def test_a_fresh_checkout_is_judged_by_its_own_files(root, monkeypatch, name, re
     assert len(changed_reads(scope(other), record)) == 1
 
 
+@pytest.mark.parametrize("read", [Path.read_text, runpy.run_path])
+def test_a_python_file_that_is_read_and_not_imported_is_data(root, read):
+    (root / "config.py").write_text("SIZE = 64")
+    record = record_of(root, lambda: read(root / "config.py"))
+    (root / "config.py").write_text("SIZE = 128")
+    assert len(changed_reads(scope(root), record)) == 1
+
+
 def test_outputs_code_packages_and_the_system_are_not_data(root):
     (root / "helper.py").write_text("")
+    spec = importlib.util.spec_from_file_location("helper", root / "helper.py")
 
     def source():
         with open(root / "log.txt", "a") as log:
             log.write("x")
         (root / "new").write_text("x")
         (root / "new").rename(root / "memo")
-        for path in (root / "log.txt", root / "memo", root / "helper.py", "/proc/self/status"):
+        for path in (root / "log.txt", root / "memo", "/proc/self/status"):
             Path(path).read_text()
+        spec.loader.exec_module(importlib.util.module_from_spec(spec))
+        linecache.getlines(spec.origin)
         next(Path(np.__file__).parent.rglob("*.h")).read_text()
         mimetypes.init()
 

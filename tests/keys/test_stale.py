@@ -269,3 +269,62 @@ def test_a_class_named_like_a_librarys_is_not_taken_for_it(path, name, kind):
 def test_a_partials_arguments_count(make):
     setup = "import functools\ndef crop(size): pass\npart = functools.partial(crop, size=1)"
     assert "from 1 to 2" in changes(reading(f"{setup}\nV = {make}"), "size=1", "size=2")
+
+
+@pytest.mark.parametrize("edit", [("+ 10", "+ 20"), ("* 2", "* 3")])
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import lib.ops\ndef helper(x): return lib.ops.shift(x)\n"
+        "def source(): yield helper(lib.ops.scale(1))",
+        "def helper(x):\n from lib import ops\n return ops.shift(x)\n"
+        "def source():\n from lib import ops\n yield helper(ops.scale(1))",
+    ],
+)
+def test_two_functions_use_other_members_of_one_submodule(with_module, source, edit):
+    def key_with(ops):
+        try:
+            return with_module(ops, source, name="lib/ops")
+        finally:
+            sys.modules.pop("lib", None)
+            sys.modules.pop("lib.ops", None)
+
+    ops = "def scale(x): return x * 2\ndef shift(x): return x + 10\nLR = 5"
+    assert len(since(key_with(ops), key_with(ops.replace(*edit)))) == 1
+    assert key_with(ops) == key_with(ops.replace("LR = 5", "LR = 6"))
+
+
+HIDDEN = {
+    "a memo of a method": "class A:\n def go(self): return 10\nV = functools.lru_cache(A().go)",
+    "a memo as a special method": "class V:\n @functools.cache\n def __getitem__(s, i): return 10",
+    "a subclass": "class A: ...\nclass B(A): k = 10\ndef V(): return A.__subclasses__()",
+    "a record in a list": "import pydantic\nclass A(pydantic.BaseModel): k: int = 10\n"
+    "class B(pydantic.BaseModel): steps: list[A] | None\ndef V(): return B(steps=[{}])",
+}
+
+
+@pytest.mark.parametrize("setup", HIDDEN.values(), ids=HIDDEN)
+def test_what_a_wrapper_or_a_class_holds_out_of_sight_counts(setup):
+    assert changes(reading(f"import functools\n{setup}"), "10", "20")
+
+
+def test_a_memo_of_a_method_that_is_reached_anyway_adds_nothing():
+    setup = "class A:\n def go(self): ...\nV = A()\nV.memo = functools.lru_cache(V.go)"
+    assert not any(
+        "wraps" in name for name in key_of(reading(f"import functools\n{setup}")).ingredients
+    )
+
+
+@pytest.mark.parametrize(
+    ("header", "one", "other"),
+    [
+        ("class C(enum.Enum)", "CAT = 'cat'", "DOG = 'dog'"),
+        ("@dataclasses.dataclass\nclass C", "x: int", "y: int"),
+    ],
+)
+def test_the_order_in_a_class_counts_where_the_code_names_it(header, one, other):
+    setup = f"import dataclasses, enum\n{header}: {one}; {other}\ndef V(): return C"
+    assert "the order of" in changes(reading(setup), f"{one}; {other}", f"{other}; {one}")
+    now = key_of(reading(setup))
+    released = {name: text for name, text in now.details.items() if "the order of" not in name}
+    assert now.changes_since(now.ingredients, released | {"metadata": "covered"}) == []

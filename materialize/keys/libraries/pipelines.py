@@ -4,6 +4,7 @@ import copy
 import functools
 import inspect
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from materialize.keys.libraries.randomness import chosen_seed, is_seeded_by_the_system
 from materialize.keys.objects import ABSENT, as_pickle_sees, before_calls, scratch_attributes
 from materialize.keys.parts import Attributes, Named, Unnamed, attribute
-from materialize.keys.project import Rules
+from materialize.keys.project import Hidden, Rules
 from materialize.sources.generators import unseeded_generators
 from materialize.sources.kinds import is_a, is_image_flow, is_keras_source, package_of
 from materialize.sources.recipe import find_own_generators
@@ -111,9 +112,26 @@ def of_keras(value: Any, rules: Rules) -> Any:
     if is_keras_source(value):
         return type(value), Attributes(attributes_of(value))
     if is_a(value, "keras", "Layer"):
+        for layer in value._flatten_layers():
+            rules.reach.hidden.extend(_beyond_the_config(layer, rules))
         config = Attributes(_without_names(value.get_config()))
         return type(value), config, Named(attribute("weights"), Unnamed(value.get_weights()))
     return None
+
+
+def _beyond_the_config(layer: Any, rules: Rules) -> Iterator[Hidden]:
+    """A config only names the user's code, and lacks a vocabulary that was learned or loaded."""
+    name = f"a {type(layer).__name__} layer"
+    codes: list[Any] = [type(layer), *filter(inspect.isfunction, vars(layer).values())]
+    for code in filter(rules.project.defines, codes):
+        yield Hidden(f"{code.__name__} in {name}", code, layer)
+    if not is_a(layer, "keras", "IndexLookup") or not isinstance(
+        layer.input_vocabulary, str | None
+    ):
+        return
+    if words := layer.get_vocabulary(include_special_tokens=False):
+        weights = np.asarray(getattr(layer, "idf_weights", ()))
+        yield Hidden(f"the vocabulary of {name}", Unnamed((list(words), weights)), layer)
 
 
 def attributes_of(value: Any) -> dict[str, Any]:
