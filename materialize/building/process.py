@@ -345,6 +345,8 @@ def with_cause(error: BaseException, trace: str) -> BaseException:
 
 def _environment(threads: int | None, gpu: str | None) -> dict[str, str]:
     environment = environment_with(gpu)
+    # So that `list(set(names))` is the same in every worker, and after a resume.
+    environment.setdefault("PYTHONHASHSEED", "0")
     if threads:
         environment.update(dict.fromkeys(_THREAD_LIMITS, str(threads)))
         environment.setdefault("OPENCV_FOR_THREADS_NUM", str(threads))

@@ -14,7 +14,7 @@ import numpy as np
 
 from materialize.errors import SourceError, UsageError
 from materialize.sources.for_each import Derived, ForEach
-from materialize.sources.kinds import name_of
+from materialize.sources.kinds import is_a, name_of
 from materialize.sources.seeding import Seeder
 
 
@@ -49,6 +49,7 @@ def history_of(iterator: Any) -> History:
 
 _ENDLESS = 2**63
 _START_ATTEMPTS = 10
+_SEARCH_DEPTH = 3
 
 
 class Exhausted(Exception):
@@ -228,9 +229,11 @@ class Epochs(Adapter):
             # The hook works on a copy, so that a later build starts from epoch 0 again.
             # An object that cannot be copied is left as training would leave it.
             with contextlib.suppress(TypeError, ValueError):
-                # The copy shares the generators that are seeded for each item.
+                # The copy shares the generators that are seeded for each item, and mapped files.
                 seeded = [self._seeder.rng, *(own.generator for own in self._seeder.seeded)]
-                self._dataset = copy.deepcopy(self._original, {id(one): one for one in seeded})
+                arrays = _unchanging_arrays(self._original, _SEARCH_DEPTH)
+                shared = [*seeded, *(array for array in arrays if not array.flags.writeable)]
+                self._dataset = copy.deepcopy(self._original, {id(one): one for one in shared})
         getattr(self._dataset, hook)()
 
 
@@ -267,9 +270,6 @@ class ImageFlow(Adapter):
         return flow[index]
 
 
-_SEARCH_DEPTH = 3
-
-
 @dataclass
 class Rows:
     """What `derive`'s function returned for a batch of `count` samples."""
@@ -291,6 +291,8 @@ class EachInput(Adapter):
         self.length, self.cycles = len(source.inputs), source.cycles
         self._feed = source.feed if isinstance(source, Derived) else None
         self._batches = self._feed.batch_reader() if self._feed and self._feed.batch_size else None
+        # A stage has the ids of the one before it, and must not draw the same numbers.
+        self._purpose = f"input of {name_of(source)}" if self._feed else "input"
 
     def id_of(self, item: int) -> int | str:
         name = self._source.ids[item % self.length]
@@ -299,7 +301,7 @@ class EachInput(Adapter):
 
     def draw(self, item: int) -> Iterator[Any]:
         passes, position = divmod(item, self.length)
-        self._seeder.reseed("input", f"{self._source.seeds[position]} {passes}")
+        self._seeder.reseed(self._purpose, f"{self._source.seeds[position]} {passes}")
         if self._batches:
             return (Rows(self._call(batch), count) for batch, count in self._batches(position))
         given = (
@@ -324,6 +326,7 @@ class EachInput(Adapter):
         return samples
 
 
+_TABLES = (("pandas", "DataFrame"), ("polars", "DataFrame"), ("pyarrow", "Table"))
 _UNCHANGING = frozenset({str, bytes, int, float, bool, type(None)})
 
 
@@ -373,7 +376,12 @@ def _unchanging_arrays(value: Any, depth: int) -> Iterator[Any]:
 
 def _holds_samples(returned: Any) -> bool:
     """Whether it is a series of samples, and not one sample that happens to be iterable."""
+    if inspect.isgenerator(returned):
+        return True
     is_one_sample = isinstance(returned, tuple | Mapping | str | bytes | np.ndarray)
     is_tensor = hasattr(returned, "shape") and hasattr(returned, "dtype")
+    # Going through a table gives its columns, or their names.
+    is_table = any(is_a(returned, package, name) for package, name in _TABLES)
     is_indexed = hasattr(returned, "__len__") and hasattr(returned, "__getitem__")
-    return (isinstance(returned, Iterable) or is_indexed) and not is_one_sample and not is_tensor
+    is_a_series = isinstance(returned, Iterable) or is_indexed
+    return is_a_series and not (is_one_sample or is_tensor or is_table)

@@ -5,12 +5,16 @@ Those are seeded too. Left alone, each copy of a split source would draw the sam
 
 import collections
 import functools
+import gc
 import inspect
+import random
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from materialize.schema.samples import Signature
 from materialize.sources.generators import (
@@ -69,16 +73,31 @@ def find_own_generators(roots: Iterable[Any], modules: frozenset[str]) -> list[O
 
     A generator's place in the list decides its seeds, so stored caches depend on this order.
     """
-    found = [own for value in _reachable(roots, modules) if (own := _as_generator(value))]
-    # Older caches left PyTorch's unseeded. These go last, so that the rest keep their places.
-    return sorted(found, key=lambda own: own.library.package == "torch")
+    found, tucked_away = [], []
+    for value, is_tucked_away in _reachable(roots, modules):
+        own = _as_generator(value)
+        if own and not is_tucked_away:
+            found.append(own)
+        elif own and not _is_global(value):
+            tucked_away.append(own)
+    # Older caches left these unseeded, and PyTorch's. They go last, so the rest keep their places.
+    return sorted(found, key=lambda own: own.library.package == "torch") + tucked_away
+
+
+def _is_global(generator: Any) -> bool:
+    """Whether it is seeded anyway, as a library's own."""
+    of_torch = getattr(sys.modules.get("torch"), "default_generator", None)
+    return any(
+        generator is one for one in (vars(random)["_inst"], np.random.mtrand._rand, of_torch)
+    )
 
 
 def find_unseeded_generators(roots: Iterable[Any], modules: frozenset[str]) -> list[OwnGenerator]:
     """Those that are known to have had their seed from the system, and not from the user."""
     if "albumentations" not in sys.modules:
         return []
-    unseeded = (one for value in _reachable(roots, modules) for one in unseeded_generators(value))
+    values = (value for value, _ in _reachable(roots, modules))
+    unseeded = (one for value in values for one in unseeded_generators(value))
     return [own for one in unseeded if (own := _as_generator(one))]
 
 
@@ -89,18 +108,37 @@ def _as_generator(value: Any) -> OwnGenerator | None:
     return None
 
 
-def _reachable(roots: Iterable[Any], modules: frozenset[str]) -> Iterator[Any]:
-    """Each object once, the nearest first."""
+def _reachable(roots: Iterable[Any], modules: frozenset[str]) -> Iterator[tuple[Any, bool]]:
+    """Each object once, the nearest first, and last those that only `_tucked_away` leads to."""
     queue = collections.deque(roots)
+    later: collections.deque[Any] = collections.deque()
     seen: dict[int, Any] = {}
-    while queue and len(seen) < _MOST_OBJECTS:
-        value = queue.popleft()
+    is_tucked_away = False
+    while (queue or later) and len(seen) < _MOST_OBJECTS:
+        is_tucked_away = is_tucked_away or not queue
+        value = (queue or later).popleft()
         if id(value) in seen or issubclass(type(value), str | bytes | int | float):
             continue
         seen[id(value)] = value
-        yield value
+        yield value, is_tucked_away
         if not _as_generator(value) and not seeds_itself(value):
             queue.extend(_parts(value, modules))
+            later.extend(_tucked_away(value, modules))
+
+
+def _tucked_away(value: Any, modules: frozenset[str]) -> Iterable[Any]:
+    """The parts that stand in no `__dict__`, and in no variable."""
+    kind = type(value)
+    if kind in (staticmethod, classmethod):
+        return (value.__func__,)
+    if kind is property:
+        return (value.fget,)
+    if kind is types.GeneratorType:
+        # The one that a `for` loop is going through.
+        return [part for part in gc.get_referents(value) if type(part) is types.GeneratorType]
+    if kind.__module__ in modules and "__slots__" in vars(kind):
+        return gc.get_referents(value)
+    return ()
 
 
 def _parts(value: Any, modules: frozenset[str]) -> Iterable[Any]:

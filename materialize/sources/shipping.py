@@ -1,6 +1,8 @@
 """Sends a source to another process. These bytes are never part of a cache."""
 
 import contextlib
+import dataclasses
+import enum
 import functools
 import importlib
 import inspect
@@ -9,8 +11,9 @@ import marshal
 import mmap
 import os
 import pickle
+import random
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from types import CodeType
 from typing import Any, NamedTuple, TypeVar
 
@@ -19,6 +22,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from materialize.errors import SourceError
+from materialize.sources.for_each import ForEach
 from materialize.sources.kinds import is_a, is_image_flow
 from materialize.sources.recipe import Recipe
 from materialize.sources.seeding import between_turns
@@ -53,14 +57,40 @@ def _numpys_own_generator() -> Any:
     return np.random.mtrand._rand
 
 
+def _pythons_own_generator() -> Any:
+    return vars(random)["_inst"]
+
+
+class _EmptyCell:
+    """Arrives as `np.nan` itself, for code that asks `cell is np.nan`."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (np, "nan")
+
+
+def _with_empty_cells(row: Any) -> Any:
+    if type(row) is not dict or not any(cell is np.nan for cell in row.values()):
+        return row
+    return {name: _EmptyCell() if cell is np.nan else cell for name, cell in row.items()}
+
+
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO, same_machine: bool) -> None:
+    def __init__(self, file: io.BytesIO, same_machine: bool, buffers: Set[int]) -> None:
+        """`buffers` are the ids of arrays whose views are to stay views of them."""
         super().__init__(file)
-        self._same_machine = same_machine
+        self._same_machine, self._buffers = same_machine, buffers
+        # The ids of the arrays that were sent, and of those of which a view was.
+        self.arrays: set[int] = set()
+        self.viewed: set[int] = set()
 
     def reducer_override(self, value: Any) -> Any:
         if self._same_machine and (mapped := _mapped_array(value)):
             return MappedArray.open, (mapped,)
+        if type(value) is np.ndarray and (view := self._reduced_view(value)):
+            return view
+        if type(value) is ForEach:
+            state = {**vars(value), "inputs": list(map(_with_empty_cells, value.inputs))}
+            return object.__new__, (ForEach,), state
         # cloudpickle may drop the file's name, which a traceback needs, and so does the key of a
         # build inside the source.
         if isinstance(value, CodeType):
@@ -74,14 +104,30 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             # Only `next` uses these two, and a flow is drawn by index.
             state = {**vars(value), "lock": None, "index_generator": None}
             return object.__new__, (type(value),), state
-        # SciPy's distributions hold it, and a copy would not share its stream with `np.random`.
-        if value is _numpys_own_generator():
-            return _numpys_own_generator, ()
+        # SciPy's distributions hold the one, and `from random import choice` the other. A copy
+        # would not share its stream with the module.
+        for own_generator in (_numpys_own_generator, _pythons_own_generator):
+            if value is own_generator():
+                return own_generator, ()
         reduced = super().reducer_override(value)
         # Sent by value, it would take along a memo of weak references.
         if reduced is not NotImplemented and _is_dispatching(value):
             return _dispatching, (dict(value.registry),)
         return reduced
+
+    def _reduced_view(self, array: NDArray[Any]) -> tuple[Any, ...] | None:
+        """Pickled apart, `canvas` would not see what is written to `canvas[1:-1]`."""
+        whole = array.base
+        if array.dtype.hasobject or not array.flags.writeable or not array.size:
+            return None
+        if type(whole) is not np.ndarray or not whole.flags.forc:
+            self.arrays.add(id(array))
+            return None
+        self.viewed.add(id(whole))
+        if id(whole) not in self._buffers:
+            return None
+        offset = array.ctypes.data - whole.ctypes.data
+        return np.ndarray, (array.shape, array.dtype, whole, offset, array.strides)
 
 
 class _Copier(_Pickler):
@@ -158,12 +204,34 @@ def _by_value(modules: frozenset[str]) -> Iterator[None]:
 
 
 def _pickled(value: Any, pickler: type[_Pickler], same_machine: bool = True) -> bytes:
-    file = io.BytesIO()
-    try:
-        pickler(file, same_machine).dump(value)
-    except Exception as error:
-        raise Unshippable(str(error).splitlines()[0] if str(error) else repr(error)) from error
-    return file.getvalue()
+    buffers: set[int] = set()
+    while True:
+        file = io.BytesIO()
+        attempt = pickler(file, same_machine, buffers)
+        try:
+            attempt.dump(value)
+        except Exception as error:
+            raise Unshippable(str(error).splitlines()[0] if str(error) else repr(error)) from error
+        # Only now is it known which arrays are sent along with a view of them.
+        shared = attempt.arrays & attempt.viewed
+        if buffers or not shared:
+            return file.getvalue()
+        buffers = shared
+
+
+def class_held_twice(mentions: Set[str]) -> str:
+    """A class that came with the source, and that this process has also imported from its file.
+
+    `pickle.load` does that, as does an import inside a function. The two are not equal, which
+    matters for an enum, and for a record whose type the code asks for.
+    """
+    for kind in list(cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_CLASS):
+        is_asked_for = dataclasses.is_dataclass(kind) and "isinstance" in mentions
+        members = getattr(sys.modules.get(kind.__module__), "__dict__", {})
+        is_imported = members.get(kind.__qualname__, kind) is not kind
+        if is_imported and (issubclass(kind, enum.Enum) or is_asked_for):
+            return str(kind.__qualname__)
+    return ""
 
 
 def _reduced_flags(value: Any) -> tuple[Any, ...] | None:

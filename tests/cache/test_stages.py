@@ -168,6 +168,22 @@ def test_a_view_has_no_field_that_does_not_count(tiles, path):
     assert list(build(source, None, path, workers=1)) == [3, 20, 106]
 
 
+def test_each_stage_draws_numbers_of_its_own(tmp_path):
+    def signal(_, rng):
+        yield rng.random()
+
+    def noise(_, rng):
+        yield rng.random()
+
+    def more_noise(_, rng):
+        yield rng.random()
+
+    first = build(for_each(["a"], signal), None, tmp_path / "first", workers=1)
+    second = build(derive(first, noise), None, tmp_path / "second", workers=1)
+    third = build(derive(second, more_noise), None, tmp_path / "third", workers=1)
+    assert len({float(cache[0]) for cache in (first, second, third)}) == 3
+
+
 def test_rng_args_and_a_list_of_rows(tiles, tmp_path):
     def noisy(batch, scale, rng, shift):
         return [{"y": x * scale + shift + rng.random()} for x in batch]

@@ -151,7 +151,10 @@ def test_bad_inputs_are_refused_before_anything_runs(path, monkeypatch, inputs, 
     assert not path.exists()
 
 
-@pytest.mark.parametrize("sample", [(np.zeros(3), 1), {"x": 1}, np.zeros((2, 2)), "text", 1, None])
+@pytest.mark.parametrize(
+    "sample",
+    [(np.zeros(3), 1), {"x": 1}, np.zeros((2, 2)), "text", 1, None, pd.DataFrame({"x": [1, 2]})],
+)
 def test_a_function_that_returns_one_sample_is_told_to_yield(path, sample):
     with pytest.raises(UsageError, match=r"input 'a'.*`yield` in place of `return`"):
         build(for_each(["a"], lambda _: sample), None, path, workers=1)

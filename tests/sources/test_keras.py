@@ -8,6 +8,7 @@ import tensorflow as tf
 from PIL import Image
 
 from materialize import StaleCacheError, build, load
+from tests.keys.support import changes, reading
 from tests.support.helpers import Log, contents, labels
 
 ImageDataGenerator = tf.keras.preprocessing.image.ImageDataGenerator
@@ -97,3 +98,44 @@ def test_keras_sources_give_the_same_files_on_two_workers(tmp_path):
     assert len({x.tobytes() for x, _ in load(tmp_path / "flow2")}) == 15
     for name in sources:
         assert contents(tmp_path / f"{name}1") == contents(tmp_path / f"{name}2")
+
+
+SCALING = """
+import keras
+def scale(x): return x * 10
+class Scale(keras.layers.Layer):
+    def call(self, x): return scale(x)
+"""
+
+
+@pytest.mark.parametrize("layer", ["Scale()", "keras.layers.Lambda(scale)"])
+def test_the_users_code_inside_a_model_is_in_the_key(layer):
+    setup = f"{SCALING}V = keras.Sequential([keras.Input((1,)), {layer}])"
+    assert changes(reading(setup), "* 10", "* 20") == "code of scale changed"
+
+
+@pytest.mark.parametrize("mode", ["int", "tf_idf"])
+def test_a_learned_vocabulary_is_in_the_key(mode):
+    setup = f"import keras\nV = keras.layers.TextVectorization(output_mode={mode!r})"
+    setup += "\nV.adapt(['cat cat dog'])"
+    assert "vocabulary" in changes(reading(setup), "cat cat", "cat dog")
+
+
+def test_an_array_stays_mapped_after_the_first_epoch(path, tmp_path):
+    class Batches(keras.utils.PyDataset):
+        def __init__(self, file):
+            super().__init__()
+            self.data, self.order = np.load(file, mmap_mode="r"), np.arange(2)
+
+        def __len__(self):
+            return 2
+
+        def __getitem__(self, index):
+            return np.array([[self.order[index], self.data.filename is not None]])
+
+        def on_epoch_end(self):
+            self.order[:] = 1 - self.order
+
+    np.save(tmp_path / "data.npy", np.zeros(2))
+    cache = build(Batches(tmp_path / "data.npy"), 4, path, workers=1)
+    assert cache.gather(slice(None)).tolist() == [[0, 1], [1, 1], [1, 1], [0, 1]]

@@ -1,4 +1,6 @@
+import dataclasses
 import random
+from random import uniform
 
 import numpy as np
 import pytest
@@ -33,6 +35,45 @@ def test_private_generators_give_distinct_samples_on_any_workers(tmp_path, indep
     assert len(np.unique(list(cache))) == 48
     assert contents(tmp_path / "extended") == contents(tmp_path / "parallel")
     assert SHARED.bit_generator.state == state
+
+
+class Static:
+    @staticmethod
+    def noise():
+        return SHARED.random()
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    generator: np.random.Generator
+
+    def noise(self):
+        return self.generator.random()
+
+
+def in_a_loop():
+    for sample in own_generators():
+        yield sample[0]
+
+
+@pytest.mark.parametrize(
+    "holder", [Static(), Slotted(SHARED), None], ids=["static", "slot", "loop"]
+)
+def test_a_generator_that_no_variable_holds_is_seeded(tmp_path, holder):
+    source = in_a_loop if holder is None else indexed(lambda _: holder.noise())
+    options = {"independent": holder is None, "workers": 1}
+    for n in (4, 8):
+        extended = build(source, n, tmp_path / "extended", **options)
+    assert list(extended) == list(build(source, 8, tmp_path / "whole", **options))
+
+
+def test_a_global_generator_behind_a_static_method_keeps_its_numbers(tmp_path):
+    class Imported:
+        noise = staticmethod(lambda: uniform(0, 1))
+
+    through_a_method = build(indexed(lambda _: Imported.noise()), 3, tmp_path / "a", workers=1)
+    plain = build(indexed(lambda _: random.random()), 3, tmp_path / "b", workers=1)
+    assert list(through_a_method) == list(plain)
 
 
 def test_keras_augmentation_layers_are_fresh_after_an_extension(path):

@@ -1,10 +1,12 @@
 import functools
 import pickle
+import random
+from random import random as uniform
 
 import numpy as np
 import pytest
 
-from materialize import build, indexed
+from materialize import build, for_each, indexed
 from materialize.sources.shipping import ship
 
 VALUES = np.arange(200_000, dtype=np.float32).reshape(500, 400)
@@ -68,3 +70,27 @@ def test_numpys_global_generator_is_not_copied_but_another_is():
     sent = pickle.loads(ship((np.random.mtrand._rand, own), frozenset()))
     assert sent[0] is np.random.mtrand._rand
     assert sent[1] is not own
+
+
+def test_what_is_imported_from_random_draws_from_the_seeded_generator(tmp_path):
+    source = indexed(lambda _: np.array([uniform(), random.random()]))
+    one, two = (build(source, 8, tmp_path / str(count), workers=count) for count in (1, 2))
+    assert np.array_equal(list(one), list(two))
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_a_view_stays_one_of_an_array_that_is_sent_with_it(order):
+    canvas = np.zeros((4, 5), order=order)
+    inner, whole = pickle.loads(ship((canvas[1:3, ::-2], canvas), frozenset()))
+    inner[:] = canvas[1:3, ::-2] = [[1, 2, 3], [4, 5, 6]]
+    assert np.array_equal(whole, canvas)
+    assert len(ship(VALUES.copy()[:1], frozenset())) < 2000
+
+
+def test_an_empty_cell_is_np_nan_in_a_worker(path):
+    def unless_empty(row):
+        if row["label"] is not np.nan:
+            yield row["id"]
+
+    rows = [{"id": id, "label": label} for id, label in enumerate([np.nan, "cat"] * 2)]
+    assert list(build(for_each(rows, unless_empty, id="id"), None, path, workers=2)) == [1, 3]

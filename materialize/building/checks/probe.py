@@ -25,7 +25,7 @@ from materialize.schema.samples import Encoded
 from materialize.schema.values import decode_array
 from materialize.sources.adapters import Exhausted
 from materialize.sources.recipe import Recipe
-from materialize.sources.shipping import copy_of, load_recipe
+from materialize.sources.shipping import class_held_twice, copy_of, load_recipe
 
 # Another number of threads, or another CPU, adds floats up in another order.
 _ROUNDING_STEPS = 256
@@ -37,6 +37,8 @@ class DecodedSample(NamedTuple):
 
     fields: dict[str, NDArray[Any]]
     process: int
+    # In a worker: see `class_held_twice`.
+    doubled_class: str = ""
 
     def is_process_id(self, name: str) -> bool:
         return self.fields[name].size == 1 and self.fields[name].item() == self.process
@@ -49,6 +51,10 @@ def decode_sample(sample: Encoded | None) -> DecodedSample:
     parts = zip(names, fields, sample.shapes, sample.values, strict=True)
     values = {name: decode_array(field, extent, data) for name, field, extent, data in parts}
     return DecodedSample(values, os.getpid())
+
+
+def decode_in_worker(sample: Encoded | None, recipe: Recipe) -> DecodedSample:
+    return decode_sample(sample)._replace(doubled_class=class_held_twice(recipe.mentions))
 
 
 def differing_fields(one: DecodedSample, other: DecodedSample) -> set[str]:
@@ -99,6 +105,9 @@ class Probe(Copy):
     def first_sample(self, item: int) -> DecodedSample:
         return decode_sample(self.sample(item))
 
+    def first_sample_in_worker(self, item: int) -> DecodedSample:
+        return decode_in_worker(self.sample(item), self.source.recipe)
+
     def draw_whole(self, item: int) -> None:
         for _ in self.each_sample(item):
             pass
@@ -120,7 +129,7 @@ class ChildProbe:
         self.splits: bool = self._call(_open_in_child, payload, scope)
 
     def first_sample(self, item: int) -> DecodedSample:
-        sample: DecodedSample = self._call(_in_child, Probe.first_sample, item)
+        sample: DecodedSample = self._call(_in_child, Probe.first_sample_in_worker, item)
         return sample
 
     def draw_whole(self, item: int) -> None:

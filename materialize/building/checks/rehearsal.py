@@ -54,6 +54,10 @@ class NeedsCaller(Exception):
         super().__init__(f"The source runs in one process, since {reason}. {remedy}")
 
 
+def _held_twice(name: str) -> str:
+    return f"a worker gets a copy of the class {name} and imports it too, and the two are not equal"
+
+
 class Rehearsal:
     def __init__(self, caller: Producer, payload: bytes, stop: threading.Event) -> None:
         self._caller, self._recipe, self._scope = caller, caller.source.recipe, caller.scope
@@ -63,6 +67,9 @@ class Rehearsal:
         """Takes each worker's items and samples. Raises `NeedsCaller`, or `SourceError`."""
         items = [item for own, _ in shown for item in own]
         on_workers = [sample for _, samples in shown for sample in samples]
+        for name in filter(None, (sample.doubled_class for sample in on_workers)):
+            remedy = f"Import {name} only inside the functions that use it, to use every core."
+            raise NeedsCaller(_held_twice(name), remedy)
         try:
             with probe_here(self._recipe, self._scope) as probe:
                 here = [probe.first_sample(item) for item in items]
@@ -175,6 +182,8 @@ def rehearse_builder(request: Request, child: Process) -> Verdict:
             return Verdict()
         summary = str(error).partition("\n")[0]
         return Verdict(f"it works here and fails in another process ({summary})")
+    if drawn.doubled_class:
+        return Verdict(_held_twice(drawn.doubled_class))
     here = _draw_here(request)
     if here is None or not (fields := differing_fields(here, drawn)):
         return Verdict(child_can_build=splits)

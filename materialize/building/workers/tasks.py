@@ -9,7 +9,7 @@ import time
 from typing import NamedTuple, Protocol
 
 from materialize.building.assembly.assembler import Position
-from materialize.building.checks.probe import DecodedSample, decode_sample
+from materialize.building.checks.probe import DecodedSample, decode_in_worker
 from materialize.building.drawing import Failure, Journal, Producer
 from materialize.building.process import trace_of_cause
 from materialize.building.workers.skips import Skips
@@ -86,7 +86,8 @@ def _has_rehearsed(job: Job, task: Task) -> bool:
 def _rehearse(producer: Producer, task: Task) -> tuple[DecodedSample, ...]:
     try:
         producer.rehearsed = task.items
-        return tuple(decode_sample(producer.peek(item)) for item in task.items)
+        recipe = producer.source.recipe
+        return tuple(decode_in_worker(producer.peek(item), recipe) for item in task.items)
     finally:
         # A half-drawn input may hold a lock that another copy needs, so it cannot wait for its
         # task. It is drawn again by a new copy, which this one's side effects have not reached.

@@ -2,8 +2,10 @@
 
 import decimal
 import fcntl
+import importlib
 import itertools
 import os
+import pickle
 import secrets
 import sys
 import time
@@ -307,3 +309,42 @@ def test_a_stream_keeps_the_trainers_settings(tmp_path, source, three_digits):
         assert live.wait()[0][1] == 0.143
     with stream(source, 4, tmp_path / "child", workers=1, worker_setup=set_three_digits) as live:
         assert live.wait()[0][1] == 0.143
+
+
+RECORDS = """
+import dataclasses, enum, pickle
+
+class Kind(enum.Enum):
+    NORMAL, TUMOUR = 0, 1
+
+@dataclasses.dataclass
+class Tumour: ...
+
+def by_enum(record):
+    yield int(pickle.loads(record)[0] == Kind.TUMOUR)
+
+def by_type(record):
+    yield int(isinstance(pickle.loads(record)[1], Tumour))
+
+def as_advised(record):
+    from records_of_mine import Kind
+    yield int(pickle.loads(record)[0] == Kind.TUMOUR)
+"""
+
+
+@pytest.mark.parametrize("name", ["by_enum", "by_type", "as_advised"])
+def test_a_class_that_a_worker_has_twice_does_not_change_labels(tmp_path, path, monkeypatch, name):
+    write_script(tmp_path / "code" / "records_of_mine.py", RECORDS)
+    monkeypatch.syspath_prepend(tmp_path / "code")
+    monkeypatch.delitem(sys.modules, "records_of_mine", raising=False)
+    mine = importlib.import_module("records_of_mine")
+    labels = [0] * 6 + [1, 0, 1]
+    records = [
+        (mine.Kind(one), mine.Tumour() if one else None, at) for at, one in enumerate(labels)
+    ]
+    source = for_each(list(map(pickle.dumps, records)), getattr(mine, name))
+    if name == "as_advised":
+        assert list(build(source, None, path, workers=2)) == labels
+        return
+    with pytest.warns(MaterializeWarning, match="one process.*copy of the class.*only inside"):
+        assert list(build(source, None, path, workers=2)) == labels

@@ -16,6 +16,7 @@ import psutil
 import pytest
 
 from materialize import SourceError, build, for_each, indexed, stream
+from materialize.building.process import Process
 from tests.support.helpers import Log, all_gone, run_python, running_python, wait_for, write_script
 
 SQUARES = indexed(lambda i: i * i)
@@ -163,3 +164,9 @@ def test_workers_clean_up_before_they_end(path, tmp_path, call):
         build(source, 20, path, independent=call == "build", workers=2)
     gc.collect()
     assert list(scratch.iterdir()) == []
+
+
+def test_every_process_puts_a_set_of_text_in_one_order(monkeypatch):
+    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
+    with Process(threads=1) as one, Process(threads=1) as other:
+        assert one.call(hash, "tumour") == other.call(hash, "tumour")
