@@ -173,18 +173,20 @@ class Walker:
         for kind, place in self._definitions.classes:
             for field, default in field_defaults(kind).items():
                 self.add(f"default {field} of {place.ingredient}", default, field, kind, place)
-            layout = (
-                layout_of(kind, self.rules.project) if kind.__name__ in self.reach.names else {}
-            )
-            if layout and self.rules.uses_new_rule(after=2):
-                for what, value in layout.items():
-                    self.add(f"{what} of {place.ingredient}", value, holder=kind)
+            if kind.__name__ in self.reach.names:
+                self._add_layout(kind, place)
         for name in [name for name in self.ingredients if name not in in_the_key]:
             self.ingredients[CHECK + name] = self.ingredients.pop(name)
             if name in self.holders:
                 self.holders[CHECK + name] = self.holders.pop(name)
         # Checks must not alter how the source is seeded.
         self.reach.mentions, self.reach.modules = mentions, modules
+
+    def _add_layout(self, kind: type, place: Place) -> None:
+        layout = layout_of(kind, self.rules.project)
+        if layout and self.rules.uses_new_rule(after=2):
+            for what, value in layout.items():
+                self.add(f"{what} of {place.ingredient}", value, holder=kind)
 
 
 def _at_path(place: Place, value: Any) -> Any:
@@ -387,13 +389,12 @@ class _Modules:
                 self._follow_submodules(inner, facts, inside, (*above, module))
 
     def _missed(self, module: types.ModuleType, facts: CodeFacts) -> Iterator[str]:
+        project = self._walker.rules.project
         for name in _all_members(module):
             value = vars(module)[name]
             is_in_the_key = (id(module), name) in self._followed or id(value) in self._reach.seen
             is_named = name in facts.names or "getattr" in facts.names
-            is_a_library = inspect.ismodule(value) and not self._walker.rules.project.owns(
-                vars(value)
-            )
+            is_a_library = inspect.ismodule(value) and not project.owns(vars(value))
             if is_named and not is_in_the_key and not is_a_library:
                 yield name
 
