@@ -240,6 +240,7 @@ class Hasher:
         return digest
 
     def _as_stored(self, value: Any, place: Place) -> str | None:
+        self._reach.left_out[id(value)] = value
         stored = self._exemptions.stored_digest(place)
         if stored is not None:
             # The code inside it gave the stored key ingredients of its own.

@@ -226,6 +226,8 @@ class Reach:
     packages: set[str] = field(default_factory=set)
     filled_caches: list[Any] = field(default_factory=list)
     hidden: list[Hidden] = field(default_factory=list)
+    # The objects that `ignore=` names, by id.
+    left_out: dict[int, Any] = field(default_factory=dict)
     # Each object that was hashed, by id, with its digest. Holding it keeps the id its own.
     seen: dict[int, tuple[Any, str]] = field(default_factory=dict)
 

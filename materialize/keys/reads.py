@@ -16,6 +16,7 @@ import traceback
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 from materialize.keys.files import (
@@ -157,7 +158,7 @@ class Watcher:
             return
         if is_a_caches(os.path.basename(path)) and (is_native or _is_opening_a_cache()):
             return
-        if path.endswith(".py") and (is_native or _is_loading_code()):
+        if path.endswith(".py") and (is_native or _is_code(path)):
             return
         status = regular_file(path)
         if status is None:
@@ -336,9 +337,18 @@ def _is_opening_a_cache() -> bool:
     return _is_opened_through(("materialize.cache.", "materialize.api"))
 
 
-def _is_loading_code() -> bool:
+def _is_code(path: str) -> bool:
     """Whether a Python file is imported or quoted, as opposed to read as a corpus or a config."""
-    return _is_opened_through(("importlib._bootstrap", "_frozen_importlib", "linecache"))
+    if _is_opened_through(("importlib._bootstrap", "_frozen_importlib", "linecache", "joblib.")):
+        return True
+    return path in _files_of_modules(len(sys.modules))
+
+
+@functools.lru_cache(maxsize=1)
+def _files_of_modules(_count: int) -> set[str | None]:
+    modules = (one for one in list(sys.modules.values()) if issubclass(type(one), ModuleType))
+    # `getattr` would make a lazy module load.
+    return {object.__getattribute__(module, "__dict__").get("__file__") for module in modules}
 
 
 def _is_opened_through(modules: tuple[str, ...]) -> bool:

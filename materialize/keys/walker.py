@@ -73,6 +73,7 @@ class Walker:
     def is_left_out(self, value: Any, place: Place) -> bool:
         if not self.exemptions.ignores(place) and not self.exemptions.is_reseeded(value, place):
             return False
+        self.reach.left_out[id(value)] = value
         stored = self.exemptions.stored_digest(place)
         if stored is None:
             return True
@@ -138,7 +139,7 @@ class Walker:
             self.reach.hidden += self._definitions.subclasses()
         while self.reach.hidden:
             name, value, holder = self.reach.hidden.pop(0)
-            if id(value) not in self.reach.seen:
+            if id(value) not in self.reach.seen and id(value) not in self.reach.left_out:
                 self.add(name, value, holder=holder)
 
     def _add_setting(self, name: str, variable: tuple[str, ...], value: Any) -> None:

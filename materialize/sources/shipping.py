@@ -222,7 +222,7 @@ def _pickled(value: Any, pickler: type[_Pickler], same_machine: bool = True) -> 
 def class_held_twice(mentions: Set[str]) -> str:
     """A class that came with the source, and that this process has also imported from its file.
 
-    `pickle.load` does that, as does an import inside a function. The two are not equal, which
+    `pickle.load` does that, as does an import inside a function. The two are not one, which
     matters for an enum, and for a record whose type the code asks for.
     """
     for kind in list(cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_CLASS):

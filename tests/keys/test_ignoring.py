@@ -109,3 +109,18 @@ def test_a_path_leaves_a_file_out_of_the_record(path, tmp_path):
     with pytest.raises(StaleCacheError, match=r"notes\.txt"):
         build(source, 1, path)
     assert len(build(source, 1, path, ignore=[str(notes)])) == 1
+
+
+@pytest.mark.parametrize("name", ["reader", "cfg['reader']"])
+def test_a_wrapper_of_its_method_does_not_bring_an_ignored_object_back(name):
+    text = f"""
+    import functools
+    class Reader:
+        def read(self): ...
+    reader = Reader()
+    reader.started, cfg = 1, dict(reader=reader)
+    read = functools.lru_cache(reader.read)
+    def source(): yield {name}, read()
+    """
+    assert changes(text, "= 1", "= 2")
+    assert not changes(text, "= 1", "= 2", ignore=[name])

@@ -104,6 +104,10 @@ def test_a_python_file_that_is_read_and_not_imported_is_data(root, read):
     assert len(changed_reads(scope(root), record)) == 1
 
 
+def test_an_imported_module_is_no_data_when_a_library_reads_it():
+    assert record_of(Path(__file__).parent, Path(__file__).read_text) == {}
+
+
 def test_outputs_code_packages_and_the_system_are_not_data(root):
     (root / "helper.py").write_text("")
     spec = importlib.util.spec_from_file_location("helper", root / "helper.py")

@@ -55,7 +55,7 @@ class NeedsCaller(Exception):
 
 
 def _held_twice(name: str) -> str:
-    return f"a worker gets a copy of the class {name} and imports it too, and the two are not equal"
+    return f"a worker gets a copy of the class {name} and imports it too, which makes two classes"
 
 
 class Rehearsal:
