@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import msgspec
 
 from materialize.building.planning.survey import describe
+from materialize.building.planning.updates import list_inputs
 from materialize.building.reports import warn_of_skips
 from materialize.cache import Cache, finished_manifest
 from materialize.cache.loading import open_for_python
@@ -23,9 +24,15 @@ from materialize.storage.folder import Folder
 from materialize.storage.manifest import MANIFEST, Manifest, readable_manifest
 from materialize.storage.places import PathLike, open_store, same_place
 from materialize.storage.publish import publish
-from materialize.storage.records import Inputs, Part, Record, conflicts
+from materialize.storage.records import InputId, Inputs, Part, Record, conflicts
 from materialize.storage.segment import Segment
-from materialize.storage.snapshots import Held, descended_from, is_later, refuse_other_cache
+from materialize.storage.snapshots import (
+    Held,
+    Upstream,
+    descended_from,
+    is_later,
+    refuse_other_cache,
+)
 from materialize.storage.staging import deliver, workspace
 from materialize.storage.stores import Store
 from materialize.storage.table import cursor_of, item_at
@@ -222,9 +229,19 @@ def _differences(one: StoredPart, other: StoredPart) -> list[str]:
         changes.append(f"it was built for n={other.part.n}, not n={one.part.n}")
     if (first.inputs and first.inputs.values) != (second.inputs and second.inputs.values):
         changes.append("its list of inputs differs")
+    elif ids := _derived_from_other_samples(first, second):
+        changes.append(f"it was derived from other samples of {list_inputs(ids)}")
     if first.count and second.count and first.schema and second.schema:
         changes += ["its codecs differ"] * (first.schema.codecs != second.schema.codecs)
     return changes
+
+
+def _derived_from_other_samples(first: Manifest, second: Manifest) -> tuple[InputId, ...]:
+    """A part of a `derive` source has a hash of every input's samples, not only of its share's."""
+    if not (first.inputs and second.inputs and Upstream.of(first) and Upstream.of(second)):
+        return ()
+    hashes = zip(first.inputs.ids, first.inputs.files, second.inputs.files, strict=True)
+    return tuple(name for name, one, other in hashes if one != other)
 
 
 def _refuse_missing(parts: Sequence[StoredPart]) -> None:

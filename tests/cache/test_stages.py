@@ -298,6 +298,27 @@ def test_skips_parts_and_streams_work(tiles, tmp_path):
         assert sorted(live.dataset().take(8).as_numpy_iterator()) == list(2 * tiles.column("x"))
 
 
+@pytest.mark.parametrize("behind", [0, 1])
+def test_parts_derived_from_different_samples_are_not_merged(behind, tiles, tmp_path):
+    parts, whole = [tmp_path / f"part {number}" for number in range(2)], tmp_path / "whole"
+
+    def build_part(number, upstream):
+        source = doubled(upstream)
+        build(source, None, parts[number], part=(number, 2), on_stale="rebuild", workers=1)
+
+    for number in range(2):
+        build_part(number, tiles)
+    newer = tiles_in(tmp_path / "newer", offset=100)
+    build_part(1 - behind, newer)
+    with pytest.raises(UsageError, match="derived from other samples of input 'b'"):
+        merge(parts, whole)
+    assert not whole.exists()
+
+    # The remedy works for the part that holds the changed input, and for the one that does not.
+    build_part(behind, newer)
+    assert list(merge(parts, whole)) == list(2 * newer.column("x"))
+
+
 @pytest.mark.parametrize(
     ("call", "said"),
     [
