@@ -12,7 +12,7 @@ from materialize.building.planning.updates import list_inputs
 from materialize.building.reports import warn_of_skips
 from materialize.cache import Cache, finished_manifest
 from materialize.cache.loading import open_for_python
-from materialize.errors import SampleError, SourceError, UsageError, warn
+from materialize.errors import CorruptCacheError, SampleError, SourceError, UsageError, warn
 from materialize.keys.code import short_hash
 from materialize.keys.key import Key
 from materialize.limits import MAX_SAMPLES
@@ -21,7 +21,7 @@ from materialize.schema.tree import Unstorable
 from materialize.storage.assembly import assembled, laid_out, repacked, segments_of
 from materialize.storage.block import Span
 from materialize.storage.folder import Folder
-from materialize.storage.manifest import MANIFEST, Manifest, readable_manifest
+from materialize.storage.manifest import MANIFEST, Manifest, manifest_from, readable_manifest
 from materialize.storage.places import PathLike, open_store, same_place
 from materialize.storage.publish import publish
 from materialize.storage.records import InputId, Inputs, Part, Record, conflicts
@@ -63,6 +63,7 @@ def merge(parts: Iterable[PathLike], path: PathLike, *, overwrite: bool = False)
         raise UsageError(f"{target.url} is one of the parts. Merge into another folder.")
     segments = _wanted_segments(stored)
     merged = _merged_manifest(stored, segments)
+    _refuse_unreadable(merged)
     spans = [segment.span for segment in segments]
     _in_place_of(target, Held(merged, spans), stored, overwrite)
     with workspace(target) as folder:
@@ -134,6 +135,17 @@ def _merged_manifest(stored: Sequence[StoredPart], segments: Sequence[Segment]) 
     )
     reached = 0 if merged.version == 1 else reach
     return msgspec.structs.replace(merged, lineage=lineage[:12], reached=reached)
+
+
+def _refuse_unreadable(merged: Manifest) -> None:
+    """Parts that each look sound may still contradict one another."""
+    try:
+        manifest_from(msgspec.json.encode(merged.written_fields()), finished=True)
+    except (ValueError, msgspec.MsgspecError) as error:
+        raise CorruptCacheError(
+            f"The parts do not fit together, so one is damaged: {error}. "
+            "Build them again in new folders."
+        ) from None
 
 
 def _in_place_of(

@@ -211,6 +211,17 @@ def test_a_forged_part(originals, tmp_path):
     assert min(outcomes["refused"], outcomes["merged"]) > 8, outcomes
 
 
+def test_a_part_that_reaches_into_the_next_replaces_nothing(originals, path):
+    kept = list(merge([originals / "part0", originals / "part1"], path))
+    with copy_of(originals, "part0") as part:
+        fields = fields_in(part / "materialize.json")
+        fields["shards"][0]["stop"] = 2**31
+        forge(part / "materialize.json", fields)
+        with pytest.raises(CorruptCacheError, match="parts do not fit together"):
+            merge([part, originals / "part1"], path, overwrite=True)
+    assert len(list(load(path))) == len(kept) > 0
+
+
 def test_a_manifest_past_its_limit_is_neither_read_nor_written(path, monkeypatch):
     make(path, 2)
     size = (path / "materialize.json").stat().st_size
