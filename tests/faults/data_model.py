@@ -100,6 +100,10 @@ def bag_of(samples):
     yield sum(int(read.sum()) for read in samples)
 
 
+def added_fields(samples):
+    return [(one["place"], one["site"], plain([one["second"]])[0]) for one in samples]
+
+
 class CacheAndFiles(RuleBasedStateMachine):
     steps = 0
 
@@ -113,7 +117,7 @@ class CacheAndFiles(RuleBasedStateMachine):
         self.path, self.archive = self.root / "cache", self.root / "archive"
         self.options = {"shard_size": shard_size, "format": format}
         self.ids, self.edits, self.held, self.readers = itertools.count(), [], [], []
-        self.tags, self.names = {}, itertools.count()
+        self.tags, self.names, self.folds = {}, itertools.count(), []
         self.was_damaged = self.may_have_needless_skips = False
         for name in SHARED:
             Path(name).write_text("0")
@@ -214,17 +218,37 @@ class CacheAndFiles(RuleBasedStateMachine):
         self.may_have_needless_skips = False
         options = {"on_stale": "rebuild", "progress": False}
         source, path = derive(cache, with_total, batch_size=2), self.root / "second"
+        expected = [(*rest, [one + sum(read) for one in read]) for *rest, read in plain(cache)]
+        if self.is_finished(path):
+            # A stage that is behind must be refused, unless it still has the right samples.
+            with contextlib.suppress(StaleCacheError, UsageError):
+                self.label_and_fold(cache, load(path), expected)
         action = functools.partial(build, source, None, path, workers=workers, **options)
         if at is not None:
             assert run_with(Fault(path, at, "death"), action) != CRASHED
         second = action()
-        expected = [(*rest, [one + sum(read) for one in read]) for *rest, read in plain(cache)]
         assert plain(second) == expected
+        self.label_and_fold(cache, second, expected)
         source = derive(second, bag_of, fields="read")
         bags = build(source, None, self.root / "third", workers=1, **options)
         by_input = itertools.groupby(expected, key=lambda sample: sample[0])
         totals = [(id, sum(sum(sample[-1]) for sample in own)) for id, own in by_input]
         assert list(zip(bags.input_ids(), bags, strict=True)) == totals
+
+    def label_and_fold(self, cache, second, samples_of_second):
+        sites = [{"id": row["id"], "site": 10 * row["id"]} for row in reversed(self.table)]
+        labelled = cache.with_fields(second=second, place=list(range(len(cache))))
+        labelled = labelled.join(sites, on="id")
+        expected = [(place, 10 * one[0], one) for place, one in enumerate(samples_of_second)]
+        assert added_fields(labelled) == expected
+        if len(set(cache.input_ids())) < 2:
+            return
+        validated = []
+        for train, validation in labelled.folds(2, by="site"):
+            assert not set(train.input_ids()) & set(validation.input_ids())
+            self.folds.append((validation, added_fields(validation)))
+            validated += added_fields(validation)
+        assert sorted(validated) == expected
 
     @rule(data=st.data(), n=N, skip_errors=st.sampled_from([0, 0, 99]))
     def update_while_an_input_fails(self, data, n, skip_errors):
@@ -379,6 +403,12 @@ class CacheAndFiles(RuleBasedStateMachine):
         for view, samples in self.held[-6:]:
             with self.unless_replaced(), self.unless_damaged():
                 assert plain(view) == samples
+
+    @invariant()
+    def old_folds_give_their_own_fields(self):
+        for view, fields in self.folds[-4:]:
+            with self.unless_replaced(), self.unless_damaged():
+                assert added_fields(view) == fields
 
     @invariant()
     def old_readers_go_on_with_their_own_samples(self):
