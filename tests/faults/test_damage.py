@@ -213,12 +213,14 @@ def test_a_forged_part(originals, tmp_path):
 
 def test_a_part_that_reaches_into_the_next_replaces_nothing(originals, path):
     kept = list(merge([originals / "part0", originals / "part1"], path))
+    manifest = (path / "materialize.json").read_bytes()
     with copy_of(originals, "part0") as part:
         fields = fields_in(part / "materialize.json")
         fields["shards"][0]["stop"] = 2**31
         forge(part / "materialize.json", fields)
         with pytest.raises(CorruptCacheError, match="parts do not fit together"):
             merge([part, originals / "part1"], path, overwrite=True)
+    assert (path / "materialize.json").read_bytes() == manifest
     assert len(list(load(path))) == len(kept) > 0
 
 
